@@ -1,0 +1,1 @@
+"""Make for model checkpoints."""

@@ -1,0 +1,75 @@
+"""The file formats. Each is a module with some of these functions, and one line below.
+
+- `recognise(entry, head) -> bool`: by content, cheaply, and also when the rest is missing. `head` is the start of a
+  file, and empty for a folder or a prefix.
+- `read(entry) -> Checkpoint`: checks every bound, and reads no tensor data.
+- `layout(checkpoint, options) -> Layout`: `checkpoint.native` is that of its own reader, or None for bare tensors.
+
+A module imports NumPy or another slow library only once it has work to do.
+"""
+
+import importlib
+import struct
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ckptbuild import limits
+from ckptbuild.errors import BadFile
+from ckptbuild.storage.entries import Entry
+
+if TYPE_CHECKING:
+    from ckptbuild.tensors.checkpoint import Checkpoint
+    from ckptbuild.tensors.layout import Layout
+
+# Name and module, in the order in which they are asked to recognise a path.
+FORMATS = {
+    "torch": "pytorch",
+    "safetensors": "safetensors",
+    "huggingface": "huggingface",
+    "tf_checkpoint": "tensorflow",
+    "unusable": "unusable",
+}
+
+# The suffixes that ask for a format. Its first is its default.
+SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".npz": "npz", ".npy": "npy"}
+
+# What a parser raises on bytes that are not as its format says.
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, EOFError, struct.error)
+_HEAD = 512
+
+
+def module_of(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{FORMATS[name]}")
+
+
+def identify(entry: Entry) -> str:
+    """The name of the format, or '' if this is no checkpoint."""
+    head = b""
+    if entry.is_file():
+        file = entry.open()
+        head = file.read(0, min(file.size, _HEAD))
+    return next((name for name in FORMATS if module_of(name).recognise(entry, head)), "")
+
+
+def read(entry: Entry) -> "Checkpoint":
+    """Open a checkpoint of any format."""
+    name = identify(entry)
+    if not name:
+        fact = "not a checkpoint in any format that ckptbuild reads" if entry.exists() else "no such file or folder"
+        raise BadFile(f"{entry}: {fact}; check the path")
+    try:
+        checkpoint: Checkpoint = module_of(name).read(entry)
+    except _DAMAGE as error:
+        raise BadFile(f"{entry}: damaged ({str(error)[:200]}); restore it from a copy, or leave it out") from error
+    if len(checkpoint.items) > limits.TENSORS:
+        raise BadFile(f"{entry}: {len(checkpoint.items):,} tensors is past the limit of {limits.TENSORS:,}")
+    return checkpoint
+
+
+def layout(name: str, checkpoint: "Checkpoint", options: Mapping[str, Any]) -> "Layout":
+    """Where the bytes of a checkpoint go in a format. `options` are the target's manifest keys."""
+    from dataclasses import replace
+
+    own = checkpoint if checkpoint.format == name else replace(checkpoint, native=None)
+    result: Layout = module_of(name).layout(own, options)
+    return result

@@ -1,0 +1,16 @@
+"""What the formats that are only a list of names share."""
+
+from collections.abc import Mapping
+
+from ckptbuild.tensors.checkpoint import Item, Role
+from ckptbuild.tensors.tensor import Tensor
+
+
+def items(tensors: Mapping[str, Tensor]) -> dict[str, Item]:
+    """Such a file is one state dict: everything in it is a weight."""
+    return {name: Item(tensor, Role.WEIGHT, name) for name, tensor in tensors.items()}
+
+
+def scalars(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that may be a stored step or score."""
+    return {name: tensor for name, tensor in tensors.items() if tensor.count == 1}

@@ -1,0 +1,84 @@
+"""safetensors: the length of a JSON header as 8 bytes, the header, then the tensors' bytes with no gaps."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ckptbuild.errors import BadFile, Error
+from ckptbuild.formats import flat
+from ckptbuild.storage import digests
+from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors.checkpoint import Checkpoint
+from ckptbuild.tensors.dtypes import DTYPES
+from ckptbuild.tensors.layout import Laid, Layout, Part
+from ckptbuild.tensors.sources import Stored
+from ckptbuild.tensors.tensor import Tensor, as_shape
+
+_NAMES = {
+    **{f"{code}{bits}": f"{kind}{bits}" for code, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "BOOL": "bool",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_CODES = {name: code for code, name in _NAMES.items()}
+_METADATA = "__metadata__"
+
+
+def recognise(entry: Entry, head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{" and head[9:].lstrip()[:1] in (b'"', b"}", b"")
+
+
+def read(entry: Entry) -> Checkpoint:
+    file = entry.open()
+    start = 8 + int.from_bytes(file.read(0, 8), "little")
+    header = json.loads(file.read(8, start - 8))
+    metadata = dict(sorted((header.pop(_METADATA, None) or {}).items()))
+    tensors: dict[str, Tensor] = {}
+    end = 0
+    for name, fields in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
+        if fields["dtype"] not in _NAMES:
+            raise BadFile(f"{entry}: '{name}' has the type {fields['dtype']}, which ckptbuild does not read")
+        tensor = tensors[name] = Stored(DTYPES[_NAMES[fields["dtype"]]], as_shape(fields["shape"]), file, start + end)
+        if fields["data_offsets"] != [end, end + tensor.nbytes]:
+            raise ValueError(f"the offsets of '{name}' do not fit its shape and its neighbours")
+        end += tensor.nbytes
+    if start + end != file.size:
+        raise ValueError("it has bytes after its last tensor")
+    return Checkpoint(
+        entry.label,
+        "safetensors",
+        flat.items(tensors),
+        native=metadata,
+        structure=digests.of_value(metadata),
+        values={**metadata, **flat.scalars(tensors)},
+        suffix=".safetensors",
+    )
+
+
+def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+    tensors = {key: item.tensor for key, item in checkpoint.items.items()}
+    return [Laid("", parts(tensors, checkpoint.native))]
+
+
+def parts(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Part]:
+    """One file. The format has no ties, so each name gets its own bytes."""
+    # transformers asks which framework's conventions a file follows.
+    metadata = {"format": "pt"} if metadata is None else metadata
+    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
+    ordered = sorted(tensors.items(), key=lambda pair: -pair[1].dtype.size)  # widest first keeps each one aligned
+    end = 0
+    for name, tensor in ordered:
+        if tensor.dtype.name not in _CODES or name == _METADATA:
+            raise Error(f"safetensors cannot hold '{name}' ({tensor.dtype.name}); leave it out with 'exclude'")
+        span = [end, end + tensor.nbytes]
+        header[name] = {"dtype": _CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
+        end += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    return [len(text).to_bytes(8, "little") + text, *(tensor for _, tensor in ordered)]

@@ -1,0 +1,193 @@
+"""Zip archives whose members are tensors: the container of PyTorch, npz and Keras files.
+
+Each member is a local header and its data. A directory at the end repeats the headers, with their offsets. Sizes and
+offsets past 32 bits go in a zip64 extra field.
+"""
+
+import struct
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, TYPE_CHECKING
+
+from ckptbuild import limits
+from ckptbuild.errors import BadFile, Unfinished
+from ckptbuild.storage import system
+from ckptbuild.storage.base import File
+from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors.crc import CRC32
+from ckptbuild.tensors.dtypes import UINT8, DType
+from ckptbuild.tensors.layout import Late, Part
+from ckptbuild.tensors.sources import Source, Stored, Tally, checksummed
+from ckptbuild.tensors.tensor import Constant, Shape, Tensor
+
+if TYPE_CHECKING:
+    from zipfile import ZipInfo
+
+_LOCAL = struct.Struct("<4sHHHHHIIIHH")
+_CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
+_WIDE = 0xFFFFFFFF
+_UTF8, _EPOCH, _ZIP64_VERSION = 0x800, 0x21, 45  # the date is 1980-01-01, so that equal content gives equal bytes
+_ALIGNMENT = 64  # which `torch.load(mmap=True)` relies on
+
+
+def first_name(head: bytes) -> str:
+    """The name of the first member, or '' if this is not the start of a zip archive."""
+    if not head.startswith(b"PK\3\4"):
+        return ""
+    return head[_LOCAL.size : _LOCAL.size + int.from_bytes(head[26:28], "little")].decode(errors="replace")
+
+
+class Archive:
+    def __init__(self, file: File) -> None:
+        import zipfile
+
+        self.file = file
+        with self.translating(Unfinished, "truncated: its zip directory is missing or broken"):
+            self.zip = zipfile.ZipFile(file.stream())
+        self.members = {info.filename: info for info in self.zip.infolist()}
+
+    @contextmanager
+    def translating(self, kind: type[BadFile], fact: str) -> Iterator[None]:
+        import zipfile
+
+        try:
+            yield
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError, OverflowError) as error:
+            raise kind(f"{self.file.label}: {fact} ({error}); copy it again, or leave it out") from error
+
+    def tensor(self, name: str, dtype: DType, shape: Shape, skip: int = 0) -> Source:
+        """A member as a tensor, checked against its CRC. The first `skip` bytes are a header to pass over."""
+        info = self.members[name]
+        if info.flag_bits & 1 or info.compress_type not in (0, 8):
+            raise BadFile(f"{self.file.label}: '{name}' is encrypted, or compressed other than by deflate; zip it anew")
+        self.file.check(info.header_offset, _LOCAL.size + info.compress_size)
+        if info.file_size > info.compress_size * (limits.EXPANSION if info.compress_type else 1):
+            raise ValueError(f"'{name}' claims to hold more than its stored bytes can")
+        stored = info.CRC
+        if skip:  # CRCs are linear, so the header's share can be taken out
+            stored = CRC32.join(CRC32.compute(self.start(name, skip)), stored, info.file_size - skip)
+        member = (_Inflated if info.compress_type else _Member)(self, info, dtype, shape, skip, stored)
+        if skip + member.nbytes != info.file_size:
+            raise ValueError(f"'{name}' has {info.file_size} bytes, not {skip + member.nbytes}")
+        return member
+
+    def start(self, name: str, size: int) -> bytes:
+        """The first bytes of a member."""
+        with self.translating(BadFile, f"'{name}' is damaged"), self.zip.open(self.members[name]) as member:
+            return member.read(size)
+
+    def read(self, name: str) -> bytes:
+        """The whole of a member that is metadata."""
+        size = self.members[name].file_size
+        if size > limits.HEADER_BYTES:
+            raise BadFile(f"{self.file.label}: '{name}' is past the limit of {limits.HEADER_BYTES:,} bytes")
+        return bytes(self.tensor(name, UINT8, (size,)).load())
+
+    def data_offset(self, info: "ZipInfo") -> int:
+        """Where a member's bytes begin, which only its local header tells."""
+        *_, name_size, extra_size = _LOCAL.unpack(self.file.read(info.header_offset, _LOCAL.size))
+        offset: int = info.header_offset + _LOCAL.size + name_size + extra_size
+        self.file.check(offset, info.compress_size)
+        return offset
+
+
+class _Member(Stored):
+    """Finds its offset when first read, so that opening an archive costs nothing for the members left alone."""
+
+    __slots__ = ("archive", "info", "skip")
+
+    def __init__(self, archive: Archive, info: "ZipInfo", dtype: DType, shape: Shape, skip: int, stored: int) -> None:
+        Source.__init__(self, dtype, shape, archive.file, info.filename, CRC32, stored)
+        self.archive, self.info, self.skip, self.offset = archive, info, skip, 0
+
+    def expect(self) -> None:
+        start, headers = self.info.header_offset, _LOCAL.size + len(self.name) + 2 * _ALIGNMENT
+        self.file.expect(start, min(headers + self.info.compress_size, self.file.size - start))
+
+    def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        self.offset = self.offset or self.archive.data_offset(self.info) + self.skip
+        return super().fetch(start, stop, scratch)
+
+
+class _Inflated(_Member):
+    """Deflate cannot seek, so a member is unpacked to a temporary file, which lasts until its last block is read."""
+
+    __slots__ = ("lock", "spool", "unread")
+
+    def __init__(self, archive: Archive, info: "ZipInfo", dtype: DType, shape: Shape, skip: int, stored: int) -> None:
+        super().__init__(archive, info, dtype, shape, skip, stored)
+        self.lock = threading.Lock()
+        self.spool: IO[bytes] | None = None
+        self.unread = 0
+
+    def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        import shutil
+        import tempfile
+
+        data = scratch.take((stop - start) * self.dtype.size)
+        with self.lock, self.archive.translating(BadFile, f"'{self.name}' is damaged"):
+            if self.spool is None:
+                spool = tempfile.TemporaryFile()  # noqa: SIM115
+                with self.archive.zip.open(self.info) as member:
+                    shutil.copyfileobj(member, spool, 1 << 20)
+                spool.flush()
+                self.spool, self.unread = spool, self.count
+            if system.read_at(self.spool.fileno(), data, self.skip + start * self.dtype.size) != len(data):
+                raise EOFError("it ends early")
+            self.unread -= stop - start
+            if self.unread <= 0:
+                self.spool.close()
+                self.spool = None
+        return data
+
+
+def lay_out(members: Iterable[tuple[str, Iterable[bytes | Tensor]]]) -> list[Part]:
+    """The parts of an uncompressed archive. Each member is a name and the pieces of its content."""
+    parts: list[Part] = []
+    directory: list[tuple[bytes, list[Tally], int, int]] = []
+    offset = 0
+    for text, content in members:
+        name = text.encode()
+        tensors = (Constant(UINT8, (len(piece),), piece) if isinstance(piece, bytes) else piece for piece in content)
+        pieces = [checksummed(tensor, CRC32) for tensor in tensors]
+        size = sum(piece.nbytes for piece in pieces)
+        extra = struct.pack("<HHQQ", 1, 16, size, size) if size >= _WIDE else b""
+        padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
+        extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        header = Late(_LOCAL.size + len(name) + len(extra), partial(_local_header, name, pieces, size, extra))
+        parts += [header, *pieces]
+        directory.append((name, pieces, size, offset))
+        offset += header.size + size
+    return [*parts, Late(0, partial(_directory, directory, offset))]
+
+
+def _fields(name: bytes, pieces: list[Tally], size: int, extra: bytes) -> tuple[int, ...]:
+    """What the local header and the directory both say of a member."""
+    checksum = 0
+    for piece in pieces:
+        checksum = CRC32.join(checksum, piece.checksum, piece.nbytes)
+    return _ZIP64_VERSION, _UTF8, 0, 0, _EPOCH, checksum, min(size, _WIDE), min(size, _WIDE), len(name), len(extra)
+
+
+def _local_header(name: bytes, pieces: list[Tally], size: int, extra: bytes) -> bytes:
+    return _LOCAL.pack(b"PK\3\4", *_fields(name, pieces, size, extra)) + name + extra
+
+
+def _directory(members: list[tuple[bytes, list[Tally], int, int]], start: int) -> bytes:
+    listing = bytearray()
+    for name, pieces, size, offset in members:
+        wide = [number for number in (size, size, offset) if number >= _WIDE]
+        extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+        fields = _fields(name, pieces, size, extra)
+        listing += _CENTRAL.pack(b"PK\1\2", _ZIP64_VERSION, *fields, 0, 0, 0, 0, min(offset, _WIDE)) + name + extra
+    count, size = len(members), len(listing)
+    listing += struct.pack(
+        "<4sQHHIIQQQQ", b"PK\6\6", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, size, start
+    )
+    listing += struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1)
+    count = min(count, 0xFFFF)
+    listing += struct.pack("<4sHHHHIIH", b"PK\5\6", 0, 0, count, count, min(size, _WIDE), min(start, _WIDE), 0)
+    return bytes(listing)

@@ -1,0 +1,151 @@
+"""Paths that remember what was seen through them.
+
+Readers reach files only through an `Entry`. So the stamps of all that a result rests on, absent files included, are
+known without anyone listing them: the memo keeps them, and a build checks them before it publishes.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+from ckptbuild.errors import BadFile, InputChanged, Unfinished
+from ckptbuild.storage.base import File, Stamp, Store
+from ckptbuild.storage.local import LocalStore
+
+Seen = dict[str, Stamp | None]
+
+_LOCAL = LocalStore()
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def store_of(path: str) -> Store:
+    if not is_url(path):
+        return _LOCAL
+    from ckptbuild.storage import remote
+
+    return remote.store_of(path)
+
+
+def refresh() -> None:
+    """Drop the listings that remote stores keep."""
+    if remote := sys.modules.get("ckptbuild.storage.remote"):
+        remote.refresh()
+
+
+def resolve(root: str, path: str) -> str:
+    """A path as the user typed it, made absolute."""
+    return path.rstrip("/") if is_url(path) else os.path.normpath(os.path.join(root, os.path.expanduser(path)))
+
+
+def relative(root: str, path: str) -> str:
+    """A path as it is shown and recorded: the same wherever the project lies."""
+    if is_url(path):
+        return path
+    inside = path.startswith(root + os.sep)
+    return (path[len(root) + 1 :] if inside else os.path.relpath(path, root)).replace(os.sep, "/")
+
+
+def first_changed(seen: Seen) -> str | None:
+    """A path whose stamp is no longer the one seen."""
+    return next((path for path, stamp in seen.items() if store_of(path).stamp(path) != stamp), None)
+
+
+class Entry:
+    """A file, a folder or nothing, at an absolute path or a URL. It prints as messages should name it."""
+
+    __slots__ = ("label", "path", "seen")
+
+    def __init__(self, path: str, label: str | None = None, seen: Seen | None = None) -> None:
+        self.path = path
+        self.label = path if label is None else label
+        self.seen: Seen = {} if seen is None else seen
+
+    @classmethod
+    def at(cls, root: str, path: str) -> "Entry":
+        """The entry for a path that the user typed in the project at `root`."""
+        full = resolve(root, path)
+        return cls(full, full if os.path.isabs(path) and not full.startswith(root + os.sep) else relative(root, full))
+
+    def __str__(self) -> str:
+        return self.label
+
+    def __truediv__(self, name: str) -> "Entry":
+        """A path inside this folder. The name may come from a file, so it may not lead out."""
+        if ".." in name.replace("\\", "/").split("/") or os.path.isabs(name) or "\0" in name or not name:
+            raise BadFile(f"{self}: it names {name!r}, which is not inside its folder; restore it from a copy")
+        path = f"{self.path}/{name}" if is_url(self.path) else os.path.join(self.path, name)
+        return Entry(path, name if self.label == "." else f"{self.label}/{name}", self.seen)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> "Entry":
+        label = f"{self.label}/.." if os.path.basename(self.label) in (".", "..") else os.path.dirname(self.label)
+        return Entry(os.path.dirname(self.path), label or ".", self.seen)
+
+    def plus(self, suffix: str) -> "Entry":
+        """The sibling whose name is this one's and `suffix`."""
+        return Entry(self.path + suffix, self.label + suffix, self.seen)
+
+    def afresh(self) -> "Entry":
+        """The same path, with nothing seen yet."""
+        return Entry(self.path, self.label)
+
+    @property
+    def stamp(self) -> Stamp | None:
+        """The stamp at the first look."""
+        if self.path not in self.seen:
+            self.seen[self.path] = store_of(self.path).stamp(self.path)
+        return self.seen[self.path]
+
+    def exists(self) -> bool:
+        return self.stamp is not None
+
+    def is_folder(self) -> bool:
+        return (stamp := self.stamp) is not None and stamp.folder
+
+    def is_file(self) -> bool:
+        return (stamp := self.stamp) is not None and not stamp.folder
+
+    def names(self) -> list[str]:
+        return store_of(self.path).names(self.path) if self.is_folder() else []
+
+    def files(self) -> dict[str, "Entry"]:
+        """Every file below this folder, by relative name."""
+        found: dict[str, Entry] = {}
+        for name in self.names():
+            child = self / name
+            if child.is_folder():
+                found |= {f"{name}/{inner}": file for inner, file in child.files().items()}
+            elif child.exists():
+                found[name] = child
+        return found
+
+    def open(self) -> File:
+        stamp = self.stamp
+        if stamp is None or stamp.folder:
+            raise Unfinished(f"{self}: this file is missing; copy the whole checkpoint again, or leave it out")
+        return store_of(self.path).open(self.path, stamp, self.label)
+
+    def read(self) -> bytes:
+        file = self.open()
+        return file.read(0, file.size)
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.read())
+        except (ValueError, RecursionError) as error:
+            raise Unfinished(f"{self}: not whole JSON ({error}); copy it again, or leave it out") from error
+
+    def verify(self) -> None:
+        """Raise if anything seen through this entry has changed since."""
+        if is_url(self.path):
+            refresh()
+        if first_changed(self.seen):
+            raise InputChanged(self.label)

@@ -1,0 +1,92 @@
+"""The calls that differ between operating systems, each with a portable path.
+
+`CKPTBUILD_PORTABLE=1` takes the portable paths everywhere.
+"""
+
+import errno
+import os
+import sys
+import threading
+from typing import Any
+
+PORTABLE = bool(os.environ.get("CKPTBUILD_PORTABLE"))
+LINUX = sys.platform == "linux" and not PORTABLE
+POSITIONAL = hasattr(os, "preadv") and not PORTABLE
+# Non-blocking, so that a named pipe in a run folder cannot hang a build.
+OPEN_FLAGS: int = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+
+_seeking = threading.Lock()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+
+
+def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    if POSITIONAL:
+        return os.preadv(descriptor, [buffer], offset)
+    with _seeking:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        data = os.read(descriptor, len(buffer))
+    buffer[: len(data)] = data
+    return len(data)
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> int:
+    if POSITIONAL:
+        return os.pwrite(descriptor, data, offset)
+    with _seeking:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, data)
+
+
+def sync(path: str) -> None:
+    """Put a file's bytes, or a folder's names, on the disk."""
+    if sys.platform == "win32" and os.path.isdir(path):
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network filesystems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths in one step. False where the system or the filesystem cannot."""
+    swap = getattr(_libc(), "renameat2", None) if LINUX else None
+    if swap is None:
+        return False
+    here, exchanging = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    if swap(here, os.fsencode(first), here, os.fsencode(second), exchanging) == 0:
+        return True
+    import ctypes
+
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code), second)
+
+
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take a kernel lock, which ends with the process. False while another holds it."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

@@ -1,0 +1,80 @@
+"""Work spread over the cores, each task with memory that is reused."""
+
+import mmap
+import threading
+from collections.abc import Callable, Iterable
+from contextvars import copy_context
+from typing import TypeVar
+
+from ckptbuild.storage import system
+
+T = TypeVar("T")
+
+# More threads would add memory and no speed: reading saturates first.
+THREADS = min(system.cores(), 8)
+PAGE = 4096
+
+
+class Scratch:
+    """Hands out buffers from one region. Set `used` back to give up those taken since."""
+
+    SIZE = 40 << 20  # address space: only the pages touched cost memory
+
+    def __init__(self) -> None:
+        self.memory = memoryview(mmap.mmap(-1, self.SIZE, access=mmap.ACCESS_COPY))
+        self.used = 0
+
+    def take(self, size: int, offset: int = 0) -> memoryview:
+        """A buffer that lies in its page as the file `offset` does, which doubles the speed of a read on AMD."""
+        start = self.used + (offset - self.used) % PAGE
+        if start + size > self.SIZE:
+            return memoryview(bytearray(size))
+        self.used = start + size
+        return self.memory[start : self.used]
+
+
+# Shared by all jobs, so that targets built side by side cost no more threads or memory than one.
+_slots = threading.Semaphore(THREADS)
+_idle: list[Scratch] = []
+
+
+def spread(tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -> None:
+    """Do `work` on about `count` tasks, begun in order. After a failure, the earliest task's error is raised."""
+    queue = enumerate(tasks)
+    taking = threading.Lock()
+    failures: list[tuple[int, BaseException]] = []
+
+    def serve() -> None:
+        index = -1
+        try:
+            while not failures:
+                with _slots:
+                    with taking:
+                        taken = next(queue, None)
+                        if taken is None:
+                            return
+                    index, task = taken
+                    _with_scratch(work, task)
+        except BaseException as error:
+            failures.append((index, error))
+
+    helpers = [threading.Thread(target=copy_context().run, args=(serve,)) for _ in range(min(THREADS, count) - 1)]
+    for helper in helpers:
+        helper.start()
+    serve()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise min(failures, key=lambda failure: (isinstance(failure[1], Exception), failure[0]))[1]
+
+
+def _with_scratch(work: Callable[[T, Scratch], None], task: T) -> None:
+    try:
+        scratch = _idle.pop()
+    except IndexError:
+        scratch = Scratch()
+    try:
+        work(task, scratch)
+    finally:
+        scratch.used = 0
+        _idle.append(scratch)

@@ -1,0 +1,48 @@
+"""A checkpoint: named tensors with their roles, and what its format needs to write it again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
+
+from ckptbuild.tensors.tensor import Tensor
+
+
+class Role(StrEnum):
+    WEIGHT = "weight"
+    OPTIMIZER = "optimizer"
+    OTHER = "other"  # counters, RNG state, stored scores
+
+
+class Item(NamedTuple):
+    """A tensor in its place."""
+
+    tensor: Tensor
+    role: Role
+    name: str  # what an export calls it: its name in its state dict, or its shortest path in an object graph
+    group: str = ""  # the dotted path of that state dict
+    alias: str = ""  # another name that patterns are tried on, such as a TF2 variable's own
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str  # the path, as messages give it
+    format: str
+    items: Mapping[str, Item]  # by the format's own unique key
+    native: Any = None  # for the writer of the same format: the pickle, the object graph, the shard map
+    structure: str = ""  # a digest of all that `native` brings to an output
+    values: Mapping[Any, Any] = field(default_factory=dict)  # nested dicts, lists, numbers, text and scalar tensors
+    files: Mapping[str, Tensor] = field(default_factory=dict)  # side files that travel with the model, as bytes
+    suffix: str = ""  # of an output in this format; none for a folder
+    written_as: str = ""  # the format of its average, where that is another
+    has_optimizer: bool = True  # False once dropped: a writer then leaves out the optimizer's other state too
+
+    def with_items(self, items: Mapping[str, Item]) -> Self:
+        return replace(self, items=items)
+
+    def without_optimizer(self) -> Self:
+        items = {key: item for key, item in self.items.items() if item.role is not Role.OPTIMIZER}
+        return replace(self, items=items, has_optimizer=False)
+
+    def weights(self) -> dict[str, Item]:
+        return {key: item for key, item in self.items.items() if item.role is Role.WEIGHT}

@@ -1,0 +1,84 @@
+"""What a format's writer returns: where each byte of the output goes. `write` then fills it in, in parallel."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ckptbuild.storage.sink import Sink
+from ckptbuild.tensors.pipeline import each_block
+from ckptbuild.tensors.tensor import Tensor
+
+
+class Late(NamedTuple):
+    """Bytes that are known only after the tensors before them have been written, such as checksums."""
+
+    size: int  # matters only if another part follows
+    make: Callable[[], bytes]
+
+
+Part = bytes | Tensor | Late
+
+
+class Laid(NamedTuple):
+    """A file as a row of parts. The name is relative to the output folder, or '' where the output is this file."""
+
+    name: str
+    parts: Sequence[Part]
+
+
+class Cut(NamedTuple):
+    """A row of parts that runs on through several files of `size` bytes."""
+
+    names: Sequence[str]
+    parts: Sequence[Part]
+    size: int
+
+
+class Made(NamedTuple):
+    """A file that cannot be laid out ahead, such as a compressed one. `make` writes it at the path given."""
+
+    name: str
+    make: Callable[[str], None]
+
+
+Layout = Sequence[Laid | Cut | Made]
+
+
+def size_of(part: Part) -> int:
+    return len(part) if isinstance(part, bytes) else part.size if isinstance(part, Late) else part.nbytes
+
+
+def write(layout: Layout, output: str) -> None:
+    """Write the files in order, at a path where nothing is yet."""
+
+    def path(name: str) -> str:
+        return os.path.join(output, name) if name else output
+
+    for file in layout:
+        if isinstance(file, Made):
+            os.makedirs(os.path.dirname(path(file.name)), exist_ok=True)
+            file.make(path(file.name))
+        else:
+            names, cut = (file.names, file.size) if isinstance(file, Cut) else ([file.name], sys.maxsize)
+            with Sink([path(name) for name in names], cut) as sink:
+                _fill(sink, file.parts)
+
+
+def _fill(sink: Sink, parts: Sequence[Part]) -> None:
+    tensors: list[Tensor] = []
+    offsets: list[int] = []
+    between: list[tuple[int, list[bytes | Late]]] = [(0, [])]
+    offset = 0
+    for part in parts:
+        offset += size_of(part)
+        if isinstance(part, Tensor):
+            tensors.append(part)
+            offsets.append(offset - part.nbytes)
+            between.append((offset, []))
+        else:
+            between[-1][1].append(part)
+    each_block(tensors, lambda index, start, data: sink.write(data, offsets[index] + start * tensors[index].dtype.size))
+    for offset, run in between:
+        if run:
+            sink.write(memoryview(b"".join(part.make() if isinstance(part, Late) else part for part in run)), offset)

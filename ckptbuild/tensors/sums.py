@@ -1,0 +1,104 @@
+"""Weighted sums of tensors. An average is one, and so is a cast."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors.dtypes import FLOAT64, DType, real
+from ckptbuild.tensors.tensor import Tensor
+from ckptbuild.tensors.views import View
+
+Fold = Callable[[Sequence[memoryview], tuple[DType, ...], Sequence[float], float, memoryview, DType, Scratch], bool]
+
+_GROUP = 8  # inputs held at once. Further ones are added to a float64 subtotal, which changes no bit.
+
+
+@cache
+def fold_on(device: str) -> Fold:
+    # `auto` is the CPU: reading is the limit, and no measured size repays starting CUDA (docs/performance.md).
+    if device in ("cpu", "auto"):
+        from ckptbuild.tensors.kernel import fold
+
+        return fold
+    from ckptbuild.tensors.gpu import TorchFold
+
+    return TorchFold(device)
+
+
+@dataclass(frozen=True)
+class Formula:
+    labels: Sequence[str]  # of the inputs, oldest first
+    weights: Sequence[float]
+    divisor: float = 1.0
+    keeps: bool = True  # whether an element with the same bits in every input keeps them
+    allow_nonfinite: bool = False
+    device: str = "cpu"
+
+    @cached_property
+    def subtracts(self) -> bool:
+        return min(self.weights) < 0
+
+
+class Sum(Tensor):
+    __slots__ = ("formula", "name")
+
+    def __init__(self, name: str, inputs: Sequence[Tensor], formula: Formula, dtype: DType) -> None:
+        super().__init__(dtype, inputs[-1].shape, inputs)
+        self.name = name
+        self.formula = formula
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        formula, dtype = self.formula, real(self.dtype)
+        fold = fold_on(formula.device)
+        out = scratch.take((stop - start) * self.dtype.size)
+        mark = scratch.used
+        subtotal = scratch.take(len(out) // dtype.size * 8) if len(self.inputs) > _GROUP else out
+        floor = scratch.used
+        for first in range(0, len(self.inputs), _GROUP):
+            group = self.inputs[first : first + _GROUP]
+            blocks = [tensor.read(start, stop, scratch) for tensor in group]
+            dtypes = tuple([real(tensor.dtype) for tensor in group])
+            weights = formula.weights[first : first + _GROUP]
+            if first:
+                blocks, dtypes, weights = [subtotal, *blocks], (FLOAT64, *dtypes), [1.0, *weights]
+            if first + _GROUP < len(self.inputs):
+                fold(blocks, dtypes, weights, 1.0, subtotal, FLOAT64, scratch)
+            else:
+                finite = fold(blocks, dtypes, weights, formula.divisor, out, dtype, scratch)
+            scratch.used = floor
+        scratch.used = mark
+        # Equal inputs come back by themselves once rounded, unless the output is float64 or the weights cancel.
+        if not finite or formula.subtracts or (formula.keeps and dtype == FLOAT64 and len(self.inputs) > 1):
+            from ckptbuild.tensors.special import settle
+
+            settle(self, start, stop, out, scratch)
+        return out
+
+
+class Sums:
+    """Makes the sums of one formula. Inputs that are tied alike give results that are tied."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+        self.made: dict[tuple[object, ...], Tensor] = {}
+
+    def of(self, name: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
+        key = (dtype, *inputs)
+        if key not in self.made:
+            views = [tensor for tensor in inputs if type(tensor) is View and tensor.tied]
+            if len(views) == len(inputs) and len({(view.settings(), view.base.shape) for view in views}) == 1:
+                self.made[key] = views[-1].over(self.of(name, [view.base for view in views], dtype))
+            else:
+                self.made[key] = Sum(name, inputs, self.formula, dtype)
+        return self.made[key]
+
+
+class Casts(Sums):
+    """Rounds the floating tensors of one checkpoint. A finite value that overflows is an error."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__(Formula([label], [1.0]))
+
+    def to(self, name: str, tensor: Tensor, dtype: DType) -> Tensor:
+        return self.of(name, [tensor], dtype) if tensor.dtype.kind == "float" and tensor.dtype != dtype else tensor

@@ -1,0 +1,72 @@
+"""A tensor seen through an offset and strides, as PyTorch stores one."""
+
+import threading
+
+from ckptbuild import limits
+from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor
+
+
+def row_major(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def is_contiguous(shape: Shape, strides: Shape) -> bool:
+    expected = row_major(shape)
+    return strides == expected or all(size < 2 or a == b for size, a, b in zip(shape, strides, expected, strict=True))
+
+
+class View(Tensor):
+    """Offset and strides count elements of `base`. A `tied` view shows a tensor that has a name of its own."""
+
+    __slots__ = ("base", "contiguous", "gathered", "lock", "offset", "span", "strides", "tied", "unread")
+
+    def __init__(self, base: Tensor, shape: Shape, offset: int, strides: Shape, *, tied: bool = False) -> None:
+        super().__init__(base.dtype, shape, (base,))
+        self.span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if self.count else 0
+        if self.count and not 0 <= offset <= base.count - self.span:
+            raise ValueError("a tensor reaches outside its storage")
+        if self.count > max(self.span * limits.EXPANSION, 1 << 26):
+            raise ValueError(f"a tensor repeats its stored values over {limits.EXPANSION} times, which is the limit")
+        self.base = base
+        self.offset = offset
+        self.strides = strides
+        self.tied = tied
+        self.contiguous = is_contiguous(shape, strides)
+        self.lock = threading.Lock()
+        self.gathered: memoryview | None = None
+        self.unread = 0
+
+    def settings(self) -> tuple[Shape, int, Shape]:
+        return self.shape, self.offset, self.strides
+
+    def over(self, base: Tensor) -> "View":
+        """The same view of another tensor."""
+        return View(base, self.shape, self.offset, self.strides, tied=self.tied)
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        if self.contiguous:
+            return self.base.read(self.offset + start, self.offset + stop, scratch)
+        # Any block may need elements from all over the base. So gather once, and let go after the last block.
+        with self.lock:
+            if self.gathered is None:
+                self.gathered, self.unread = self._gather(scratch), self.count
+            data = self.gathered[start * self.dtype.size : stop * self.dtype.size]
+            self.unread -= stop - start
+            if self.unread <= 0:
+                self.gathered = None
+        return data
+
+    def _gather(self, scratch: Scratch) -> memoryview:
+        import numpy as np
+
+        size, mark, span = self.dtype.size, scratch.used, bytearray()
+        for start in range(self.offset, self.offset + self.span, BLOCK):
+            span += self.base.read(start, min(start + BLOCK, self.offset + self.span), scratch)
+            scratch.used = mark
+        strides = [step * size if length > 1 else 0 for step, length in zip(self.strides, self.shape, strict=True)]
+        element = f"u{size}" if size <= 8 else f"V{size}"
+        return np.ndarray(self.shape, element, span, strides=strides).copy().reshape(-1).view(np.uint8).data

@@ -1,0 +1,85 @@
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+# The judges run on the CPU, quietly, and never ask a cloud's metadata service for credentials.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ.pop("CKPTBUILD_CACHE", None)
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Project:
+    """A folder with a manifest, driven through the real command line."""
+
+    def __init__(self, root):
+        self.root = Path(root)
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def __truediv__(self, name):
+        return self.root / name
+
+    def path(self, name):
+        """A path whose folder exists."""
+        (self / name).parent.mkdir(parents=True, exist_ok=True)
+        return self / name
+
+    def write(self, name, text):
+        self.path(name).write_text(textwrap.dedent(text), encoding="utf-8")
+
+    def manifest(self, text):
+        self.write("ckptbuild.yaml", text)
+
+    def run(self, *args, code=0):
+        """Run `ckptbuild ARGS` in this process, and check its exit code."""
+        from ckptbuild.cli import main
+
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.chdir(self.root), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            outcome = Outcome(main([str(arg) for arg in args]), out.getvalue(), err.getvalue())
+        assert code is None or outcome.code == code, outcome.out + outcome.err
+        return outcome
+
+    def spawn(self, *args, **options):
+        """Start `ckptbuild ARGS` as a process of its own."""
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        return subprocess.Popen([sys.executable, "-m", "ckptbuild", *map(str, args)], cwd=self.root, **options)
+
+    def targets(self, *args, code=0):
+        """The JSON of a command's targets, by name."""
+        return {target["name"]: target for target in self.run(*args, "--json", code=code).json["targets"]}
+
+    def build(self, *args, code=0):
+        return self.targets("build", *args, code=code)
+
+    def states(self, *args, code=0):
+        return {name: target["state"] for name, target in self.build(*args, code=code).items()}
+
+    def failure(self, *args):
+        """The message of the one target that fails."""
+        (error,) = (target["error"] for target in self.build(*args, code=1).values() if target["state"] == "failed")
+        return error
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
