@@ -27,6 +27,9 @@ FORMATS = {
     "safetensors": "safetensors",
     "huggingface": "huggingface",
     "tf_checkpoint": "tensorflow",
+    "npz": "npz",
+    "npy": "npy",
+    "tfjs": "tfjs",
     "unusable": "unusable",
 }
 
