@@ -1,0 +1,34 @@
+"""PyTorch files: a pickle whose tensors are views of storages that are kept beside it.
+
+Since 1.6 the container is a zip archive of `<name>/data.pkl` and `<name>/data/<key>`. Before, it was five pickles in a
+row (magic, version, system, the object, the storages' keys) and then each storage, after its length.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckptbuild.formats import zips
+from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors.checkpoint import Checkpoint
+from ckptbuild.tensors.layout import Layout
+
+_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_MEMBER = re.compile(r".*/(data\.pkl|version|byteorder|\.format_version|\.data/.*|(data|code|constants)/.*)")
+
+
+def recognise(entry: Entry, head: bytes) -> bool:
+    name = zips.first_name(head)
+    return (_MEMBER.fullmatch(name) is not None and not name.endswith(".npy")) or _MAGIC in head[:32]
+
+
+def read(entry: Entry) -> Checkpoint:
+    from ckptbuild.formats.pytorch.reader import load
+
+    return load(entry.open())
+
+
+def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+    from ckptbuild.formats.pytorch.writer import lay_out
+
+    return lay_out(checkpoint)

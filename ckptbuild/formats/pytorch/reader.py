@@ -1,0 +1,185 @@
+"""From a PyTorch file's inert pickle to named tensors."""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+from ckptbuild import limits
+from ckptbuild.errors import BadFile
+from ckptbuild.formats import trees
+from ckptbuild.formats.pickles import Call, OldText, Persistent
+from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, Container, is_storage, open_container
+from ckptbuild.formats.trees import Leaf, StateDict
+from ckptbuild.storage.base import File
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
+from ckptbuild.tensors.dtypes import DTYPES, DType
+from ckptbuild.tensors.tensor import Shape, Tensor, as_shape
+from ckptbuild.tensors.views import View, is_contiguous
+
+# Each takes a storage, an offset, a shape and strides first.
+_REBUILDS = {f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2", "tensor_v3", "qtensor")}
+_PARAMETERS = {f"torch._utils._rebuild_parameter{tail}" for tail in ("", "_with_state")}
+_SUBCLASSES = {f"torch._tensor._rebuild_from_type{tail}" for tail in ("", "_v2")}
+_NUMPY_SCALARS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i"}
+
+
+class Native(NamedTuple):
+    root: Any
+    protocol: int
+    places: dict[str, Any]  # each item's call or storage in the pickle
+    optimizers: set[int]  # ids of the objects that go when the optimizer is dropped
+
+
+class _Geometry(NamedTuple):
+    key: str
+    dtype: DType
+    stored: int  # elements in the storage
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+def load(file: File) -> Checkpoint:
+    """What `torch.save` wrote to a file."""
+    container = open_container(file)
+    simplifier = _Simplifier(container)
+    tree = simplifier.simplify(container.pickle.value)
+    items, leaves, optimizers = trees.survey(tree)
+    named = set(leaves.values())
+    for index, leaf in enumerate(simplifier.leaves.values()):
+        if leaf not in named:  # such as a tensor that is a key, or a module's plain attribute
+            items[f"#{index}"], leaves[f"#{index}"] = Item(leaf.tensor, Role.OTHER, f"#{index}"), leaf
+    checkpoint = Checkpoint(
+        file.label,
+        "torch",
+        items,
+        native=Native(
+            container.pickle.value,
+            container.pickle.protocol,
+            {key: leaf.origin for key, leaf in leaves.items()},
+            {simplifier.origins[id(node)] for node in optimizers},
+        ),
+        structure=container.digest,
+        values=tree if isinstance(tree, dict) else {},
+        suffix=".pt",
+    )
+    placeholders = (not item.tensor.count for item in checkpoint.weights().values())
+    if "ds_version" in checkpoint.values and (checkpoint.values.get("module") is None or any(placeholders)):
+        raise BadFile(
+            f"{file.label}: DeepSpeed ZeRO-3 left only placeholders for the weights here; "
+            "gather them with the zero_to_fp32.py in the run's folder, and name its output"
+        )
+    return checkpoint
+
+
+def rebuild_of(call: Call) -> Call:
+    """The plain tensor's call inside that of a tensor subclass. Any other call is its own."""
+    return Call(call.args[0], call.args[2]) if call.path in _SUBCLASSES else call
+
+
+def _geometry(reference: Persistent, call: Call | None = None) -> _Geometry:
+    _, kind, key, _, count, *window = reference.id
+    dtype = STORAGE_TYPES[kind.name]
+    start, length = window[0][1:] if window and window[0] else (0, count)  # old files had views of storages
+    if call is None:
+        return _Geometry(key, dtype, *as_shape((count, start)), as_shape([length]), (1,))
+    _, offset, shape, strides, *rest = call.args
+    if call.path.endswith("_v3"):
+        count, dtype = count * dtype.size // DTYPES[rest[2].name].size, DTYPES[rest[2].name]
+    if type(rest[-1] if rest else None) is dict and (rest[-1].get("conj") or rest[-1].get("neg")):
+        raise ValueError("it holds a lazily negated or conjugated tensor; save the result of resolve_conj()")
+    return _Geometry(key, dtype, *as_shape((count, start + offset)), as_shape(shape), as_shape(strides))
+
+
+class _Simplifier:
+    """Copies the pickle's objects as plain dicts, lists, numbers and leaves."""
+
+    def __init__(self, container: Container) -> None:
+        self.container = container
+        self.tensors: dict[_Geometry, Tensor] = {}
+        self.storages: dict[tuple[str, DType], tuple[Tensor, bool]] = {}  # and whether it is a tensor in its own right
+        self.copies: dict[int, Any] = {}
+        self.origins: dict[int, int] = {}
+        calls = {call: _geometry(call.args[0], call) for call in container.pickle.users if call.path in _REBUILDS}
+        for geometry in calls.values():  # those that fill their storage come first, and the rest are views of them
+            key, dtype, stored, offset, shape, strides = geometry
+            whole = not offset and math.prod(shape) == stored and is_contiguous(shape, strides)
+            if whole and (key, dtype) not in self.storages:
+                self.tensors[geometry] = container.storage(key, dtype, shape)
+                self.storages[key, dtype] = self.tensors[geometry], True
+        self.leaves: dict[Any, Leaf] = {call: Leaf(self.tensor(geometry), call) for call, geometry in calls.items()}
+
+    def tensor(self, geometry: _Geometry) -> Tensor:
+        if geometry not in self.tensors:
+            key, dtype, stored, offset, shape, strides = geometry
+            if (key, dtype) not in self.storages:
+                self.storages[key, dtype] = self.container.storage(key, dtype, (stored,)), False
+            base, named = self.storages[key, dtype]
+            self.tensors[geometry] = View(base, shape, offset, strides, tied=named)
+        return self.tensors[geometry]
+
+    def simplify(self, value: Any, depth: int = 0) -> Any:
+        kind = type(value)
+        if kind is Call and value in self.leaves:
+            return self.leaves[value]
+        if kind not in (dict, list, tuple, Call, Persistent):
+            return value
+        if id(value) not in self.copies:
+            if depth > limits.NESTING:
+                raise ValueError(f"it is nested over {limits.NESTING} deep, which is the limit")
+            self.copies[id(value)] = None  # what a cycle finds
+            copy = self.copies[id(value)] = self.copy(value, depth + 1)
+            self.origins[id(copy)] = id(value)
+        return self.copies[id(value)]
+
+    def copy(self, value: Any, depth: int) -> Any:
+        if type(value) is dict:
+            names = (key if isinstance(key, str | int) else index for index, key in enumerate(value))
+            return {name: self.simplify(child, depth) for name, child in zip(names, value.values(), strict=True)}
+        if type(value) is Persistent:
+            return self.leaf(value, _geometry(value)) if is_storage(value) else None
+        if type(value) is not Call:
+            return [self.simplify(child, depth) for child in value]
+        if value.path in _PARAMETERS:
+            return self.simplify(value.args[0], depth)
+        if (inner := rebuild_of(value)) is not value and inner.path in _REBUILDS:
+            return self.leaf(value, _geometry(inner.args[0], inner))
+        if value.path.endswith(".multiarray.scalar"):
+            return _numpy_scalar(*value.args)
+        if value.items is not None:
+            saved_by_module = type(value.state) is dict and "_metadata" in value.state
+            return (StateDict if saved_by_module else dict)(self.copy(value.items, depth))
+        if type(value.state) is dict:
+            attributes = self.copy(value.state, depth)
+            return _module_state(attributes) if "_parameters" in attributes else attributes
+        return self.copy(value.appends or [*value.args, value.state], depth)
+
+    def leaf(self, origin: Any, geometry: _Geometry) -> Leaf:
+        self.leaves[origin] = Leaf(self.tensor(geometry), origin)
+        return self.leaves[origin]
+
+
+def _module_state(attributes: dict[str, Any]) -> StateDict:
+    """What `state_dict()` would give for a pickled module."""
+
+    def part(name: str) -> Any:
+        return attributes[name] if isinstance(attributes.get(name), dict) else {}
+
+    transient = (attributes.get("_non_persistent_buffers_set") or [[]])[0] or []
+    own = {**part("_parameters"), **part("_buffers")}
+    state = StateDict({name: leaf for name, leaf in own.items() if type(leaf) is Leaf and name not in transient})
+    for prefix, child in part("_modules").items():
+        if type(child) is StateDict:
+            state.update({f"{prefix}.{name}": leaf for name, leaf in child.items()})
+            if len(state) > limits.TENSORS:
+                raise ValueError(f"it has over {limits.TENSORS:,} tensors, which is the limit")
+    return state
+
+
+def _numpy_scalar(dtype: Any, data: Any = None) -> int | float | None:
+    """Scores and steps are often NumPy scalars."""
+    if type(data) is Call:  # protocol 2 has no bytes, and calls `_codecs.encode(text, "latin1")`
+        data = OldText(data.args[0]) if data.args and type(data.args[0]) is str else None
+    code = _NUMPY_SCALARS.get(dtype.args[0])
+    raw = data.encode("latin-1") if type(data) is OldText else data
+    return struct.unpack(f"<{code}", raw)[0] if code and raw else None

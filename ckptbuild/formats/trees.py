@@ -1,0 +1,123 @@
+"""Roles in a nest of dicts and lists, as PyTorch programs save them. They are told by structure, not by name."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ckptbuild import limits
+from ckptbuild.tensors.checkpoint import Item, Role
+from ckptbuild.tensors.tensor import Tensor
+
+# What torch.optim keeps for each parameter.
+_SLOTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "acc_delta"}
+_Path = tuple[str, ...]
+
+
+class Leaf:
+    """A tensor in the nest. `origin` is the reader's own mark of where it stood."""
+
+    __slots__ = ("origin", "tensor")
+
+    def __init__(self, tensor: Tensor, origin: Any = None) -> None:
+        self.tensor = tensor
+        self.origin = origin
+
+    def number(self) -> int | float | None:
+        return self.tensor.number()
+
+
+class StateDict(dict[Any, Any]):
+    """A mapping that is known to be a module's state."""
+
+
+class Survey(NamedTuple):
+    items: dict[str, Item]  # by dotted path
+    leaves: dict[str, Leaf]
+    optimizers: list[Any]  # the containers that hold nothing else
+
+
+def survey(tree: Any) -> Survey:
+    """Give each `Leaf` in a nest its name and role."""
+    walk = _Walk()
+    walk.visit(tree if isinstance(tree, dict | list) else {"tensor": tree}, (), False)
+    plain = [(path, node) for path, node, optimizer in walk.holders if not optimizer]
+    # The first of these tests that anything passes decides what the state dicts are.
+    tests = (_is_state_dict, _holds_array, lambda node: True)
+    chosen = next((found for test in tests if (found := {path for path, node in plain if test(node)})), set())
+
+    result = Survey({}, {}, walk.optimizers)
+    for path, node, optimizer in walk.holders:
+        group = ".".join(path)
+        mixed = path in chosen and not _is_pure(node) and _holds_array(node)
+        for name, leaf in _leaves(node):
+            key = f"{group}.{name}" if path else name
+            if path in chosen and (not mixed or _is_array(leaf) or "." in name):
+                item = Item(leaf.tensor, Role.WEIGHT, name, group)
+            else:
+                item = Item(leaf.tensor, Role.OPTIMIZER if optimizer else Role.OTHER, key)
+            if key in result.items:
+                key += f"#{len(result.items)}"
+            result.items[key], result.leaves[key] = item, leaf
+    return result
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.holders: list[tuple[_Path, Any, bool]] = []  # each container of tensors, and whether an optimizer has it
+        self.optimizers: list[Any] = []
+        self.barren: set[int] = set()
+        self.budget = limits.NODES
+
+    def visit(self, node: Any, path: _Path, optimizer: bool) -> None:
+        if id(node) in self.barren:
+            return
+        if not optimizer and _is_optimizer(node):
+            optimizer = True
+            self.optimizers.append(node)
+        before = len(self.holders)
+        inner = [pair for pair in _children(node) if isinstance(pair[1], dict | list | Leaf)]
+        self.budget -= len(inner)
+        if self.budget < 0 or len(path) > limits.NESTING:
+            raise ValueError(f"it has over {limits.NODES:,} parts or {limits.NESTING} levels, which are the limits")
+        if any(type(child) is Leaf for _, child in inner):
+            self.holders.append((path, node, optimizer))
+        for name, child in inner:
+            if type(child) is not Leaf:
+                self.visit(child, (*path, str(name)), optimizer)
+        if len(self.holders) == before:
+            self.barren.add(id(node))
+
+
+def _children(node: Any) -> Iterator[tuple[Any, Any]]:
+    return iter(node.items()) if isinstance(node, dict) else enumerate(node)
+
+
+def _leaves(node: Any) -> Iterator[tuple[str, Leaf]]:
+    return ((str(name), child) for name, child in _children(node) if type(child) is Leaf)
+
+
+def _is_optimizer(node: Any) -> bool:
+    if isinstance(node, list):
+        return bool(node) and all(isinstance(child, dict) and _is_optimizer(child) for child in node)
+    state = node.get("state", node)
+    slots = isinstance(state, dict) and bool(state)
+    return "param_groups" in node or (slots and all(isinstance(s, dict) and _SLOTS & s.keys() for s in state.values()))
+
+
+def _is_array(leaf: Leaf) -> bool:
+    """Unlike a score, a counter or an RNG state."""
+    return bool(leaf.tensor.shape) and leaf.tensor.dtype.kind not in ("int", "bool")
+
+
+def _holds_array(node: Any) -> bool:
+    return any(_is_array(leaf) for _, leaf in _leaves(node))
+
+
+def _is_pure(node: Any) -> bool:
+    return type(node) is StateDict or all(type(child) is Leaf for _, child in _children(node))
+
+
+def _is_state_dict(node: Any) -> bool:
+    if not isinstance(node, dict) or type(node) is StateDict:
+        return isinstance(node, dict)
+    names = [name for name, leaf in _leaves(node) if _is_array(leaf)]
+    return bool(names) and (_is_pure(node) or any("." in name or name in ("weight", "bias") for name in names))

@@ -1,0 +1,137 @@
+"""Combines checkpoints into a drop-in for the newest."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptbuild import progress
+from ckptbuild.errors import Error, listing
+from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors import names
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
+from ckptbuild.tensors.dtypes import DType
+from ckptbuild.tensors.sums import Casts, Formula, Sums
+from ckptbuild.tensors.tensor import Tensor
+
+# Integers under these names are quantised weights, not counters or indices.
+_PACKED = re.compile(r"(^|[./])(q?weight|kernel|qzeros|weight_packed|\w+_blocks)$|_packed_params")
+_UNINITIALISED = "._float_tensor"  # fairseq's buffers that only mark a device
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which tensors are combined."""
+
+    optimizer: str = "keep"
+    copy: Sequence[str] = ()
+    dtype: DType | None = None
+    keyed: bool = False  # whether the user named the weights
+
+    def combined(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """The keys of what an average needs from every input, by the names that match them."""
+        items = checkpoint.items
+        chosen = {name: key for name, key in names.matching_names(checkpoint).items() if self._combines(items[key])}
+        if not self.copy:
+            return chosen
+        spellings = {name: (name, items[key].name, key, items[key].alias) for name, key in chosen.items()}
+        copied = {items[chosen[name]].tensor for name in chosen if names.matches(self.copy, *spellings[name])}
+        return {name: key for name, key in chosen.items() if items[key].tensor not in copied}  # with their ties
+
+    def _combines(self, item: Item) -> bool:
+        dtype = item.tensor.dtype
+        if item.role is Role.WEIGHT:
+            packed = dtype.kind == "quantised" or (dtype.kind == "int" and bool(_PACKED.search(item.name)))
+            return packed or (dtype.floating and not item.name.endswith(_UNINITIALISED))
+        # An optimizer's scalars are step counts and rates, even where they are stored as floats.
+        return (
+            item.role is Role.OPTIMIZER and self.optimizer == "average" and dtype.floating and item.tensor.shape != ()
+        )
+
+    def carried(self, newest: Checkpoint) -> Checkpoint:
+        return newest.without_optimizer() if self.optimizer == "drop" else newest
+
+    def dtype_of(self, item: Item) -> DType:
+        own = item.tensor.dtype
+        return self.dtype if self.dtype and item.role is Role.WEIGHT and own.kind == "float" else own
+
+
+def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor]]:
+    """For each combined tensor, by its matching name, its counterpart in every input."""
+    newest = inputs[-1]
+    wanted = policy.combined(newest)
+    result: dict[str, list[Tensor]] = {name: [] for name in wanted}
+    for checkpoint in inputs:
+        offered = wanted if checkpoint is newest else policy.combined(checkpoint)
+        if offered.keys() != wanted.keys():
+            _refuse_names(checkpoint, offered, newest, wanted)
+        for name, key in wanted.items():
+            tensor, model = checkpoint.items[offered[name]].tensor, newest.items[key].tensor
+            if tensor.shape != model.shape or tensor.dtype.kind != model.dtype.kind:
+                ours, theirs = (t.dtype.name if tensor.shape == model.shape else list(t.shape) for t in (tensor, model))
+                raise Error(
+                    f"{checkpoint.label}: '{name}' is {ours}, but {theirs} in {newest.label}; "
+                    "list it under 'copy' to take the newest"
+                )
+            result[name].append(tensor)
+    return result
+
+
+def _refuse_names(older: Checkpoint, offered: dict[str, str], newest: Checkpoint, wanted: dict[str, str]) -> None:
+    missing = [name for name in wanted if name not in offered]
+    lacking, having = (older, newest) if missing else (newest, older)
+    name = (missing or [name for name in offered if name not in wanted])[0]
+    if other := names.matching_names(lacking).get(name):
+        fact = f"'{name}' is {lacking.items[other].tensor.dtype.name} and is not combined, unlike that in"
+    else:
+        fact = f"it has no '{name}', which is in"
+    alike = names.groups(older) == names.groups(newest) or len(names.groups(older)) == len(names.groups(newest)) == 1
+    remedy = "leave that checkpoint out, or list the name under 'copy'" if alike else "name the weights with 'key'"
+    raise Error(f"{lacking.label}: {fact} {having.label}; {remedy}")
+
+
+def average(newest: Checkpoint, matched: dict[str, list[Tensor]], formula: Formula, policy: Policy) -> Checkpoint:
+    """The newest, with a sum in place of each tensor that has terms."""
+    if not any(item.tensor.dtype.floating for item in newest.weights().values()):
+        raise Error(f"{newest.label}: it holds no floating weights; check the path, or name them with 'key'")
+    sums, casts = Sums(formula), Casts(newest.label)
+    keys = names.matching_names(newest)
+    made: dict[str, Tensor] = {}
+    for name, tensors in matched.items():
+        item = newest.items[keys[name]]
+        floating = item.tensor.dtype.floating
+        made[keys[name]] = sums.of(name, tensors, policy.dtype_of(item)) if floating else _Same(name, tensors, formula)
+    tied = {newest.items[key].tensor: tensor for key, tensor in made.items()}
+
+    result = policy.carried(newest)
+    items, aside = dict(result.items), []
+    for key, item in items.items():
+        tensor = made.get(key) or tied.get(item.tensor) or casts.to(key, item.tensor, policy.dtype_of(item))
+        items[key] = item._replace(tensor=tensor)
+        if item.role is Role.OTHER and tensor is item.tensor and tensor.dtype.floating and len(tensor.shape) > 1:
+            aside.append(key)
+    if aside and not policy.keyed:
+        progress.notice(f"not in a state dict, so taken from the newest: {listing(aside)}; 'key' can name them")
+    return result.with_items(items)
+
+
+class _Same(Tensor):
+    """Quantised weights cannot be averaged, so they must be equal in every input."""
+
+    __slots__ = ("formula", "name")
+
+    def __init__(self, name: str, inputs: Sequence[Tensor], formula: Formula) -> None:
+        super().__init__(inputs[-1].dtype, inputs[-1].shape, inputs)
+        self.name = name
+        self.formula = formula
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        newest = self.inputs[-1].read(start, stop, scratch)
+        reference, mark = bytes(newest), scratch.used
+        for label, tensor in zip(self.formula.labels, self.inputs[:-1], strict=False):
+            if bytes(tensor.read(start, stop, scratch)) != reference:
+                raise Error(
+                    f"{label}: '{self.name}' is quantised ({self.dtype.name}) and differs from that in "
+                    f"{self.formula.labels[-1]}; average before quantising, or list it under 'copy'"
+                )
+            scratch.used = mark
+        return newest

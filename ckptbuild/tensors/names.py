@@ -1,0 +1,94 @@
+"""Which tensors are the weights, and what they are called."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from ckptbuild.errors import Error, listing, suggest
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
+
+_WRAPPER = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+
+
+def full_name(item: Item) -> str:
+    return f"{item.group}.{item.name}" if item.group else item.name
+
+
+def groups(checkpoint: Checkpoint) -> list[str]:
+    """The dotted paths of its state dicts."""
+    return list(dict.fromkeys(item.group for item in checkpoint.weights().values()))
+
+
+def under(checkpoint: Checkpoint, key: str) -> dict[str, str]:
+    """The items below a dotted path, with their names from there on."""
+    names = {own: full_name(item) for own, item in checkpoint.items.items()}
+    found = {
+        own: name[len(key) + 1 :] or key for own, name in names.items() if f"{name}.".startswith((f"{key}.", f"{key}/"))
+    }
+    # An optimizer inside the named part is still an optimizer, unless it is all that was named.
+    return {own: name for own, name in found.items() if checkpoint.items[own].role is not Role.OPTIMIZER} or found
+
+
+def with_key(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:
+    """Make the weights exactly those below the keys, each key one state dict."""
+    if not keys:
+        return checkpoint
+    items = {
+        own: item._replace(role=Role.OTHER, name=full_name(item), group="") if item.role is Role.WEIGHT else item
+        for own, item in checkpoint.items.items()
+    }
+    for key in keys:
+        if not (found := under(checkpoint, key)):
+            tops = {re.split(r"[./]", item.name)[0] for item in checkpoint.weights().values()}
+            choices = [group for group in groups(checkpoint) if group] or tops
+            raise Error(f"{checkpoint.label}: it has no tensors under the key '{key}'; {suggest(key, choices)}")
+        items |= {own: items[own]._replace(role=Role.WEIGHT, name=name, group=key) for own, name in found.items()}
+    return checkpoint.with_items(items)
+
+
+def matching_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """Each item's key, by the name under which inputs are compared. A lone state dict's own path is no part of it."""
+    single = len(groups(checkpoint)) == 1
+    names = {key: item.name if single else full_name(item) for key, item in checkpoint.items.items()}
+    for candidate in ({_WRAPPER.sub("", name): key for key, name in names.items()}, {n: k for k, n in names.items()}):
+        if len(candidate) == len(names):
+            return candidate
+    return {key: key for key in names}
+
+
+def matches(patterns: Sequence[str], *names: str) -> bool:
+    return any(name and re.search(pattern, name) for pattern in patterns for name in names)
+
+
+def unwrapped(items: Mapping[str, Item]) -> dict[str, Item]:
+    """Strip what torch.compile and DataParallel add. A `module` that has siblings is a real submodule, and stays."""
+    result = {key: item._replace(name=_COMPILED.sub("", item.name)) for key, item in items.items()}
+    for group in {item.group for item in result.values()}:
+        own = [key for key, item in result.items() if item.group == group and item.role is Role.WEIGHT]
+        floating = [key for key in own if result[key].tensor.dtype.floating]
+        while floating and all(result[key].name.startswith("module.") for key in floating):
+            result |= {key: result[key]._replace(name=result[key].name.removeprefix("module.")) for key in own}
+    return result
+
+
+def renamed(name: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        try:
+            result, count = re.subn(pattern, replacement, name, count=1)
+        except (re.error, IndexError) as error:
+            raise Error(f"rename: '{replacement}' is no valid replacement ({error}); write groups as \\1") from error
+        if count:
+            return result
+    return name
+
+
+def by_name(label: str, items: Iterable[tuple[str, Item]]) -> dict[str, Item]:
+    """Items under their final names, which must differ."""
+    result: dict[str, Item] = {}
+    origins: dict[str, str] = {}
+    for key, item in items:
+        if origins.setdefault(item.name, key) != key:
+            both = listing([f"'{origins[item.name]}'", f"'{key}'"])
+            raise Error(f"{label}: {both} would both be called '{item.name}'; change 'rename', or exclude one")
+        result[item.name] = item
+    return result
