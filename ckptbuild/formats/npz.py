@@ -91,6 +91,8 @@ def _header(archive: zips.Archive, member: str) -> tuple[str, bool, Shape, int]:
 
     head = archive.start(member, _HEADER_BYTES)
     if not head.startswith(npy.MAGIC):
+        if member.endswith(".npy"):
+            raise ValueError(f"'{member}' does not begin as an array does")
         return "", False, (), 0
     start = 10 if head[6] == 1 else 12
     stop = start + int.from_bytes(head[8:start], "little")
