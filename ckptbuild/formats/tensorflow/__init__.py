@@ -1,14 +1,123 @@
-"""TensorFlow checkpoints, read and written without TensorFlow."""
+"""TensorFlow checkpoints, read and written without TensorFlow.
 
+A checkpoint is a prefix that its files share (`bundle`), or one old file (`v1`). TF1 restores by name, and may have
+its graph beside it (`meta`). TF2 restores through an object graph that is stored among the tensors (`objects`).
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ckptbuild.errors import Error
+from ckptbuild.formats import flat
+from ckptbuild.formats.tensorflow import bundle, objects, opaque, roles, table, v1, wire
+from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors.checkpoint import Checkpoint
+from ckptbuild.tensors.dtypes import DType
+from ckptbuild.tensors.layout import Laid, Layout
+from ckptbuild.tensors.sources import Stored
+from ckptbuild.tensors.tensor import Tensor
 
-_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+PREFIX = "model.ckpt"
+_META = ".meta"
+_SHARDS = range(1, 17)  # the counts that are tried where nothing states one, since the folder is never listed
+_V1_SHARD = re.compile(r"-(\d{5})-of-(\d{5})$")
+_V1_HEAD = re.compile(rb"\0\0([\x80-\xff]{0,4}[\0-\x7f]\n){3}")  # the key '', then three messages, one in another
+_PART = re.compile(r"\.(data-\d{5}-of-\d{5}|meta|tempstate\d+)$")
+
+
+class Native(NamedTuple):
+    graph: objects.Graph | None  # None where the names are all there is
+    dtypes: Mapping[str, DType]  # of every key, as it was read
 
 
 def recognise(entry: Entry, head: bytes) -> bool:
     if not entry.exists():
-        return entry.plus(".index").is_file()
-    if not entry.is_file():
+        return entry.plus(".index").is_file() or _has_data(entry) or _first_v1_shard(entry) is not None
+    if not entry.is_file() or _PART.search(entry.name):
         return False
-    file = entry.open()
-    return file.size >= 48 and file.read(file.size - 8, 8) == _MAGIC
+    if entry.name.endswith(".index"):
+        return table.is_table(entry.open()) or _has_data(_without(entry, ".index"))
+    if (shard := _V1_SHARD.search(entry.name)) and int(shard[1]):
+        return False  # the first stands for them all
+    return bool(_V1_HEAD.match(head)) or table.is_table(entry.open())
+
+
+def _without(entry: Entry, suffix: str) -> Entry:
+    return Entry(entry.path.removesuffix(suffix), entry.label.removesuffix(suffix), entry.seen)
+
+
+def _has_data(prefix: Entry) -> bool:
+    return any(prefix.plus(bundle.shard_suffix(0, count)).is_file() for count in _SHARDS)
+
+
+def _first_v1_shard(prefix: Entry) -> Entry | None:
+    return next((shard for count in _SHARDS if (shard := prefix.plus(f"-00000-of-{count:05}")).is_file()), None)
+
+
+def read(entry: Entry) -> Checkpoint:
+    prefix, tensors = _open(entry)
+    checkpoint = of_tensors(entry.label, tensors)
+    if checkpoint.native.graph is None and (meta := prefix.plus(_META)).is_file():
+        return replace(checkpoint, files={_META: Stored.whole(meta.open())})
+    return checkpoint
+
+
+def _open(entry: Entry) -> tuple[Entry, dict[str, Tensor]]:
+    """The prefix, and the tensors by key."""
+    if not entry.is_file() and not entry.plus(".index").exists():
+        entry = _first_v1_shard(entry) or entry
+    if not entry.is_file() or entry.name.endswith(".index"):
+        prefix = _without(entry, ".index") if entry.is_file() else entry
+        return prefix, bundle.read(prefix)
+    if shard := _V1_SHARD.search(entry.name):
+        prefix = _without(entry, shard[0])
+        return prefix, v1.read([prefix.plus(f"-{index:05}-of-{shard[2]}").open() for index in range(int(shard[2]))])
+    return entry, v1.read([entry.open()])
+
+
+def of_tensors(label: str, tensors: dict[str, Tensor]) -> Checkpoint:
+    graph = objects.parse(opaque.strings_of(tensors.pop(objects.KEY))[0]) if objects.KEY in tensors else None
+    items = roles.by_graph(tensors, graph) if graph else roles.by_name(tensors)
+    scalars = flat.scalars({item.name: item.tensor for item in items.values()})
+    # Keras keeps the count that it calls `iterations` in a private attribute.
+    steps = {name.replace("/_iterations", "/iterations"): scalars[name] for name in scalars if "/_iterations" in name}
+    return Checkpoint(
+        label,
+        "tf_checkpoint",
+        items,
+        native=Native(graph, {key: tensor.dtype for key, tensor in tensors.items()}),
+        structure=digests.of_bytes(graph.data) if graph else "",
+        values=steps | scalars,
+    )
+
+
+def structural_keys(checkpoint: Checkpoint, chosen: Collection[str] | None = None) -> list[str] | None:
+    """The keys that a slim TF2 checkpoint needs beside its weights (by default all). None if it restores by name."""
+    if not isinstance(checkpoint.native, Native) or checkpoint.native.graph is None:
+        return None
+    return roles.structural(checkpoint.items, checkpoint.native.graph, checkpoint.items if chosen is None else chosen)
+
+
+def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+    prefix = options.get("prefix") or PREFIX
+    if re.search(r"[\0/\\*?\[]", prefix):
+        raise Error(f"TensorFlow would take the prefix {prefix!r} for a path or a pattern; choose a plain name")
+    files = bundle_files(checkpoint, prefix)
+    if checkpoint.native and _META in checkpoint.files:
+        files.append(Laid(prefix + _META, [checkpoint.files[_META]]))
+    quoted = re.sub(rb'[^ -~]|"', lambda byte: b"\\%03o" % ord(byte[0]), wire.raw(prefix))
+    state = b'model_checkpoint_path: "%b"\nall_model_checkpoint_paths: "%b"\n' % (quoted, quoted)
+    return [*files, Laid("checkpoint", [state])]
+
+
+def bundle_files(checkpoint: Checkpoint, prefix: str) -> list[Laid]:
+    tensors = {key: item.tensor for key, item in checkpoint.items.items()}
+    if objects.KEY in tensors:
+        raise Error(f"TensorFlow keeps the name '{objects.KEY}' for itself; give that tensor another with 'rename'")
+    if checkpoint.native and (graph := checkpoint.native.graph):
+        whole = checkpoint.has_optimizer and tensors.keys() == checkpoint.native.dtypes.keys()
+        tensors[objects.KEY] = opaque.of_strings([graph.data if whole else graph.pruned(tensors)], ())
+    return bundle.files(tensors, prefix)
