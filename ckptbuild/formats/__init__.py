@@ -27,9 +27,13 @@ FORMATS = {
     "safetensors": "safetensors",
     "huggingface": "huggingface",
     "tf_checkpoint": "tensorflow",
+    "saved_model": "savedmodel",
     "npz": "npz",
     "npy": "npy",
     "tfjs": "tfjs",
+    "keras": "keras",
+    "orbax": "orbax",
+    "torch_distributed": "distributed",
     "unusable": "unusable",
 }
 

@@ -1,0 +1,216 @@
+"""An HDF5 file as groups, attributes and tensors. h5py handles the tree; tensors bypass it where they can."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from ckptbuild import limits
+from ckptbuild.errors import BadFile, Unfinished, require
+from ckptbuild.storage.base import File
+from ckptbuild.tensors.dtypes import BFLOAT16, DTYPES, DType
+from ckptbuild.tensors.sources import Stored
+from ckptbuild.tensors.tensor import Tensor, as_shape
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_OPAQUE = "V2"  # HDF5 has no bfloat16 of its own: Keras stores two opaque bytes
+_SMALL = 1 << 26  # bytes that a dataset may have, however few are stored
+
+
+class Value(NamedTuple):
+    data: Any
+    dtype: Any  # NumPy's, which h5py marks with a string's encoding
+
+
+class Node(NamedTuple):
+    """All of a group or a dataset but a tensor's bytes."""
+
+    attributes: dict[str, Value]
+    dtype: Any = None  # of a dataset
+    content: Value | None = None  # of a dataset that is no tensor, such as a vocabulary
+
+    def without(self, name: str) -> "Node":
+        return self._replace(attributes={key: value for key, value in self.attributes.items() if key != name})
+
+
+class Tree(NamedTuple):
+    """Everything by its path. The root's is ''."""
+
+    nodes: dict[str, Node]
+    tensors: dict[str, Tensor]
+    counters: dict[str, int]  # the integer scalars
+
+
+def _h5py() -> Any:
+    return require("h5py", "keras")
+
+
+def lineage(path: str) -> list[str]:
+    """A path, then each group above it but the root."""
+    return [path.rsplit("/", cuts)[0] for cuts in range(path.count("/") + 1)]
+
+
+@contextmanager
+def _translating(file: File, kind: type[BadFile], fact: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, KeyError) as error:
+        raise kind(f"{file.label}: {fact} ({str(error)[:200]}); copy it again, or leave it out") from error
+
+
+class _Opened:
+    """Keeps a file open for as long as a tensor needs the library to read it."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.root = _h5py().File(file.stream(), "r")
+        # HDF5 calls back into Python to close a stream, so that must not wait for the interpreter's end.
+        weakref.finalize(self, self.root.close)
+
+    def get(self, path: str, checked: File, box: tuple[slice, ...]) -> Any:
+        checked.read(0, 1)  # which checks the archive, though the library reads the bytes
+        with _translating(self.file, BadFile, f"'{path}' is damaged"):
+            part = self.root[path][box or ...]
+        return part.astype(part.dtype.newbyteorder("<"), copy=False)
+
+
+def read(file: File, checked: File) -> Tree:
+    """`checked` is the same file, as tensors should read it."""
+    tree = Tree({}, {}, {})
+    # The library writes its tree last, so a file that is still being written looks broken, not short.
+    with _translating(file, Unfinished, "truncated or damaged"):
+        opened = _Opened(file)
+        for path, node in _walk(file, opened.root, "", set()):
+            if len(tree.nodes) > limits.TENSORS:
+                raise BadFile(f"{file.label}: it is past the limit of {limits.TENSORS:,} groups and datasets")
+            attributes = {name: _value(node.attrs[name], node.attrs.get_id(name).dtype) for name in node.attrs}
+            if isinstance(node, _h5py().Group):
+                tree.nodes[path] = Node(attributes)
+            elif tensor := _tensor(opened, checked, path, node):
+                tree.nodes[path], tree.tensors[path] = Node(attributes, node.dtype), tensor
+                if tensor.dtype.kind == "int" and not tensor.shape:
+                    tree.counters[path] = int(node[()])
+            else:
+                tree.nodes[path] = Node(attributes, node.dtype, _value(node[()], node.dtype))
+    return tree
+
+
+def _walk(file: File, group: Any, path: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+    h5py = _h5py()
+    if group.id in seen or path.count("/") > limits.NESTING:
+        raise ValueError(f"the group '{path}' is linked twice, or lies over {limits.NESTING} levels deep")
+    seen.add(group.id)
+    yield path, group
+    for name in sorted(group):
+        inner = f"{path}/{name}" if path else name
+        # Looking at a link does not follow it.
+        node = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+        if isinstance(node, h5py.Group):
+            yield from _walk(file, node, inner, seen)
+        elif isinstance(node, h5py.Dataset) and not node.external and not node.is_virtual:
+            yield inner, node
+        else:
+            raise BadFile(
+                f"{file.label}: '{inner}' is a link or a dataset kept elsewhere, which could lead outside the file; "
+                "save the model again with Keras"
+            )
+
+
+def _value(data: Any, dtype: Any) -> Value:
+    if dtype.hasobject and not _h5py().check_string_dtype(dtype):
+        raise ValueError("it holds references or ragged arrays, which Keras never writes")
+    return Value(data, dtype)
+
+
+def _tensor(opened: _Opened, checked: File, path: str, dataset: Any) -> Tensor | None:
+    """None for a dataset that holds something else than numbers."""
+    stored = dataset.id.get_type()
+    dtype = BFLOAT16 if dataset.dtype == _OPAQUE or stored == _brain_float() else DTYPES.get(dataset.dtype.name)
+    most = max(dataset.id.get_storage_size() * limits.EXPANSION, _SMALL) if dtype else limits.HEADER_BYTES
+    if (dataset.size or 0) * dataset.dtype.itemsize > most:
+        raise ValueError(f"'{path}' claims to hold more than its stored bytes can")
+    if dtype is None or dataset.shape is None:
+        return None
+    shape, offset = as_shape(dataset.shape), dataset.id.get_offset()
+    if offset is not None and stored == _type(dtype, dataset.dtype):
+        return Stored(dtype, shape, checked, offset)
+    from ckptbuild.tensors.pieces import Indexed
+
+    if stored == _brain_float():  # which h5py reads as float32
+        dtype = DTYPES[dataset.dtype.name]
+    return Indexed(dtype, shape, checked, partial(opened.get, path, checked))
+
+
+@cache
+def _brain_float() -> Any:
+    """bfloat16 spelt out as an HDF5 float, which h5py converts to float32 as it reads."""
+    kind = _h5py().h5t.IEEE_F32LE.copy()
+    kind.set_fields(15, 7, 8, 0, 7)
+    kind.set_precision(16)
+    kind.set_size(2)
+    return kind
+
+
+def _type(dtype: DType, before: Any) -> Any:
+    """The HDF5 type that holds a tensor's bytes as they are. `before` is its type in the input."""
+    import numpy as np
+
+    # Only Keras 3 loads opaque bfloat16, and not from `.h5`. So a tensor that we cast gets the type that all load.
+    if dtype == BFLOAT16 and before != _OPAQUE:
+        return _brain_float()
+    return _h5py().h5t.py_create(np.dtype(_OPAQUE if dtype == BFLOAT16 else dtype.name), logical=True)
+
+
+def describe(nodes: Mapping[str, Node]) -> list[Any]:
+    """The nodes in full, as JSON."""
+    import numpy as np
+
+    def text(value: Value | None) -> str:
+        return repr(value and (np.asarray(value.data).tolist(), value.dtype.str, value.dtype.metadata))
+
+    return [
+        [path, str(node.dtype), text(node.content), {name: text(value) for name, value in node.attributes.items()}]
+        for path, node in nodes.items()
+    ]
+
+
+def parts(nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> list[bytes | Tensor]:
+    """h5py lays out a sparse file with a hole for each tensor. The parts are the tensors, and what lies between."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as skeleton:
+        with _h5py().File(skeleton, "w") as root:
+            holes = _create(root, nodes, tensors)
+        row: list[bytes | Tensor] = []
+        skeleton.seek(0)
+        for offset in sorted(holes):
+            row += [skeleton.read(offset - skeleton.tell()), holes[offset]]
+            skeleton.seek(offset + holes[offset].nbytes)
+        return [part for part in (*row, skeleton.read()) if part != b""]
+
+
+def _create(root: Any, nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    h5py = _h5py()
+    hollow = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    hollow.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    hollow.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    hollow.set_obj_track_times(False)
+    holes: dict[int, Tensor] = {}
+    for path, node in nodes.items():
+        if node.dtype is None:
+            made = root.create_group(path) if path else root
+        elif node.content:
+            made = root.create_dataset(path, data=node.content.data, dtype=node.dtype, track_times=False)
+        elif tensor := tensors.get(path):
+            kind, space = _type(tensor.dtype, node.dtype), h5py.h5s.create_simple(tensor.shape)
+            made = h5py.Dataset(h5py.h5d.create(root.id, path.encode(), kind, space, hollow))
+            if tensor.count:
+                holes[made.id.get_offset()] = tensor
+            if node.dtype == _OPAQUE and tensor.dtype != BFLOAT16:
+                node = node.without("dtype")  # which tells Keras to take the bytes as bfloat16
+        else:
+            continue
+        for name, value in node.attributes.items():
+            made.attrs.create(name, value.data, dtype=value.dtype)
+    return holes
