@@ -1,5 +1,6 @@
 """An HDF5 file as groups, attributes and tensors. h5py handles the tree; tensors bypass it where they can."""
 
+import struct
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -59,12 +60,37 @@ def _translating(file: File, kind: type[BadFile], fact: str) -> Iterator[None]:
         raise kind(f"{file.label}: {fact} ({str(error)[:200]}); copy it again, or leave it out") from error
 
 
+class _Stream:
+    """HDF5 loops for ever on some damaged heaps of strings, so each is checked as the library asks for it."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.stream: Any = file.stream()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def readinto(self, buffer: Any) -> int:
+        offset = self.stream.tell()
+        count: int = self.stream.readinto(buffer)
+        head = bytes(memoryview(buffer)[:16])
+        if head.startswith(b"GCOL\1\0\0\0"):
+            heap, position = self.file.read(offset, int.from_bytes(head[8:], "little")), 16
+            while position + 16 <= len(heap):
+                index, size = struct.unpack_from("<H6xQ", heap, position)
+                size = 16 + size + -size % 8 if index else size  # the free space, at index 0, counts its header
+                if not 0 < size <= len(heap) - position:
+                    raise OSError("a heap of strings is broken")
+                position += size
+        return count
+
+
 class _Opened:
     """Keeps a file open for as long as a tensor needs the library to read it."""
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.root = _h5py().File(file.stream(), "r")
+        self.root = _h5py().File(_Stream(file), "r")
         # HDF5 calls back into Python to close a stream, so that must not wait for the interpreter's end.
         weakref.finalize(self, self.root.close)
 
@@ -84,7 +110,7 @@ def read(file: File, checked: File) -> Tree:
         for path, node in _walk(file, opened.root, "", set()):
             if len(tree.nodes) > limits.TENSORS:
                 raise BadFile(f"{file.label}: it is past the limit of {limits.TENSORS:,} groups and datasets")
-            attributes = {name: _value(node.attrs[name], node.attrs.get_id(name).dtype) for name in node.attrs}
+            attributes = {name: _value(node.attrs, name, node.attrs.get_id(name).dtype) for name in node.attrs}
             if isinstance(node, _h5py().Group):
                 tree.nodes[path] = Node(attributes)
             elif tensor := _tensor(opened, checked, path, node):
@@ -92,7 +118,7 @@ def read(file: File, checked: File) -> Tree:
                 if tensor.dtype.kind == "int" and not tensor.shape:
                     tree.counters[path] = int(node[()])
             else:
-                tree.nodes[path] = Node(attributes, node.dtype, _value(node[()], node.dtype))
+                tree.nodes[path] = Node(attributes, node.dtype, _value(node, (), node.dtype))
     return tree
 
 
@@ -117,10 +143,17 @@ def _walk(file: File, group: Any, path: str, seen: set[Any]) -> Iterator[tuple[s
             )
 
 
-def _value(data: Any, dtype: Any) -> Value:
-    if dtype.hasobject and not _h5py().check_string_dtype(dtype):
+def _value(holder: Any, key: Any, dtype: Any) -> Value:
+    """The type is checked first, since reading a damaged one can crash the library."""
+    import numpy as np
+
+    if not dtype.hasobject:
+        return Value(holder[key], dtype)
+    if not _h5py().check_string_dtype(dtype):
         raise ValueError("it holds references or ragged arrays, which Keras never writes")
-    return Value(data, dtype)
+    # Keras puts UTF-8 in strings that are marked as ASCII, which h5py writes again only as bytes.
+    encode = np.frompyfunc(lambda text: text.encode(errors="surrogateescape") if type(text) is str else text, 1, 1)
+    return Value(encode(np.asarray(holder[key], object)), dtype)
 
 
 def _tensor(opened: _Opened, checked: File, path: str, dataset: Any) -> Tensor | None:
