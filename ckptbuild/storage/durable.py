@@ -45,6 +45,7 @@ def replacing(path: str, *, shared: bool = True) -> Iterator[str]:
     make_folder(folder)
     staged = staging_for(path) + (f".{os.urandom(6).hex()}" if shared else "")
     try:
+        remove(staged)
         yield staged
         system.sync(staged)
         os.replace(staged, path)

@@ -7,6 +7,7 @@ known without anyone listing them: the memo keeps them, and a build checks them 
 import json
 import os
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptbuild.errors import BadFile, InputChanged, Unfinished
@@ -49,9 +50,12 @@ def relative(root: str, path: str) -> str:
     return (path[len(root) + 1 :] if inside else os.path.relpath(path, root)).replace(os.sep, "/")
 
 
-def first_changed(seen: Seen) -> str | None:
-    """A path whose stamp is no longer the one seen."""
-    return next((path for path, stamp in seen.items() if store_of(path).stamp(path) != stamp), None)
+def verify(entries: Iterable["Entry"]) -> None:
+    """Raise if anything seen through these entries has changed since."""
+    refresh()
+    for entry in entries:
+        if any(store_of(path).stamp(path) != stamp for path, stamp in entry.seen.items()):
+            raise InputChanged(entry.label)
 
 
 class Entry:
@@ -116,13 +120,15 @@ class Entry:
     def names(self) -> list[str]:
         return store_of(self.path).names(self.path) if self.is_folder() else []
 
-    def files(self) -> dict[str, "Entry"]:
+    def files(self, skip: Callable[["Entry"], bool] = lambda entry: False) -> dict[str, "Entry"]:
         """Every file below this folder, by relative name."""
         found: dict[str, Entry] = {}
         for name in self.names():
             child = self / name
+            if skip(child):
+                continue
             if child.is_folder():
-                found |= {f"{name}/{inner}": file for inner, file in child.files().items()}
+                found |= {f"{name}/{inner}": file for inner, file in child.files(skip).items()}
             elif child.exists():
                 found[name] = child
         return found
@@ -142,10 +148,3 @@ class Entry:
             return json.loads(self.read())
         except (ValueError, RecursionError) as error:
             raise Unfinished(f"{self}: not whole JSON ({error}); copy it again, or leave it out") from error
-
-    def verify(self) -> None:
-        """Raise if anything seen through this entry has changed since."""
-        if is_url(self.path):
-            refresh()
-        if first_changed(self.seen):
-            raise InputChanged(self.label)

@@ -13,12 +13,18 @@ def is_pattern(path: str) -> bool:
     return _MAGIC.search(path) is not None
 
 
-def expand(root: str, pattern: str) -> list[Entry]:
-    """What matches, sorted. `**` spans folders, and hidden names match only a pattern that starts with a dot."""
+def fixed_part(pattern: str) -> str:
+    """The folders before the first wildcard."""
     parts = pattern.split("/")
     fixed = next((index for index, part in enumerate(parts) if is_pattern(part)), len(parts))
-    start = Entry.at(root, "/".join(parts[:fixed]) or ("/" if fixed else "."))
-    found = {entry.path: entry for entry in _match(start, [part for part in parts[fixed:] if part not in ("", ".")])}
+    return "/".join(parts[:fixed]) or ("/" if fixed else "")
+
+
+def expand(root: str, pattern: str) -> list[Entry]:
+    """What matches, sorted. `**` spans folders, and hidden names match only a pattern that starts with a dot."""
+    fixed = fixed_part(pattern)
+    parts = [part for part in pattern[len(fixed) :].split("/") if part not in ("", ".")]
+    found = {entry.path: entry for entry in _match(Entry.at(root, fixed or "."), parts)}
     return [found[path].afresh() for path in sorted(found)]
 
 

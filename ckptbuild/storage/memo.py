@@ -19,9 +19,9 @@ SETTLING_NS = 3_000_000_000
 class Memo:
     """Values are JSON, and never None. Losing the memo costs time and nothing else."""
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(self, path: str | None = None, *, forgetful: bool = False) -> None:
         self.path = path
-        self.entries: dict[str, tuple[Any, dict[str, Any]]] = self._load()
+        self.entries: dict[str, tuple[Any, dict[str, Any]]] = {} if forgetful else self._load()
         self.recent: dict[str, tuple[Any, dict[str, Any]]] = {}  # too new to keep beyond this run
         self.used: set[str] = set()
         self.dirty = False

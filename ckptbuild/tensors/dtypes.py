@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 class DType(NamedTuple):
     name: str
     size: int
-    # "quantised" numbers mean nothing without their scales; an "opaque" tensor is a run of bytes in its format's layout.
+    # "quantised" numbers mean nothing without their scales; an "opaque" tensor is bytes in its format's layout.
     kind: Literal["float", "complex", "int", "bool", "quantised", "opaque"]
 
     @property

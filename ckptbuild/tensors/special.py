@@ -21,7 +21,7 @@ def settle(tensor: Sum, start: int, stop: int, out: memoryview, scratch: Scratch
     formula, dtype, kind = tensor.formula, real(tensor.dtype), real(tensor.inputs[-1].dtype)
     newest = tensor.inputs[-1].read(start, stop, scratch)
     reference = values(newest, kind).astype(np.float64).view(np.uint64)
-    same = np.full(len(reference), formula.keeps)
+    same = ~np.isfinite(reference.view(np.float64)) if formula.subtotal else np.full(len(reference), formula.keeps)
     culprit = np.full(len(reference), -1, np.int32)  # an input that is not finite there
     mark = scratch.used
     for index, term in enumerate(tensor.inputs):

@@ -32,6 +32,7 @@ class Formula:
     weights: Sequence[float]
     divisor: float = 1.0
     keeps: bool = True  # whether an element with the same bits in every input keeps them
+    subtotal: bool = False  # a running sum is no average: of what its terms share, it keeps only NaNs and infinities
     allow_nonfinite: bool = False
     device: str = "cpu"
 
@@ -69,7 +70,8 @@ class Sum(Tensor):
             scratch.used = floor
         scratch.used = mark
         # Equal inputs come back by themselves once rounded, unless the output is float64 or the weights cancel.
-        if not finite or formula.subtracts or (formula.keeps and dtype == FLOAT64 and len(self.inputs) > 1):
+        wide = dtype == FLOAT64 and formula.keeps and not formula.subtotal and len(self.inputs) > 1
+        if not finite or formula.subtracts or wide:
             from ckptbuild.tensors.special import settle
 
             settle(self, start, stop, out, scratch)

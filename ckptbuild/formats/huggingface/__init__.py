@@ -29,7 +29,7 @@ _SHARD_SIZE = 5 * 10**9
 
 class _Native(NamedTuple):
     shards: dict[str, Checkpoint]
-    index: str  # its file name, or ''
+    index_name: str  # or '' where there is one file
     metadata: dict[str, Any]
 
 
@@ -55,7 +55,7 @@ def read(entry: Entry) -> Checkpoint:
     if main.startswith("adapter") and not all(item.tensor.count for item in items.values()):
         raise BadFile(f"{entry}: it holds only the placeholders of DeepSpeed ZeRO-3; gather them with zero_to_fp32.py")
     native = _Native(shards, main if index else "", dict(index.get("metadata", {})))
-    structure = [native.index, native.metadata, [(name, s.structure, list(s.items)) for name, s in shards.items()]]
+    structure = [native.index_name, native.metadata, [(name, s.structure, list(s.items)) for name, s in shards.items()]]
     return Checkpoint(entry.label, "huggingface", items, native, digests.of_value(structure), files=side_files(entry))
 
 
@@ -79,10 +79,10 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         laid.append(file._replace(name=name))
         weight_map |= dict.fromkeys(items, name)
     files: dict[str, Tensor] = with_dtype(checkpoint.files, options.get("dtype"))
-    if native.index:
+    if native.index_name:
         total = sum(tensor.nbytes for tensor in {item.tensor for item in checkpoint.items.values()})
         index = {"metadata": {**native.metadata, "total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
-        files[native.index] = as_file(index)
+        files[native.index_name] = as_file(index)
     return [*laid, *(Laid(name, [content]) for name, content in files.items())]
 
 

@@ -22,10 +22,6 @@ CONFIG = "adapter_config.json"
 FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.*)\.lora_(?:embedding_)?(?P<side>[AB])(\.weight)?")
 
 
-def is_lora(checkpoint: Checkpoint) -> bool:
-    return any(FACTOR.fullmatch(key) for key in checkpoint.items)
-
-
 def join(inputs: Sequence[Checkpoint], average: Checkpoint, formula: Formula) -> Checkpoint:
     """`average` holds the newest's factors, and all else already combined."""
     configs = [parsed(checkpoint.files, CONFIG) for checkpoint in inputs]

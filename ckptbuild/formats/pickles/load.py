@@ -159,7 +159,8 @@ class _Machine:
                 values = self.marked() if name == "APPENDS" else [pop()]
                 target = stack[-1]
                 if type(target) is Call:
-                    target.appends = target = target.appends or []
+                    target.appends = target.appends or []
+                    target = target.appends
                 target.extend(values)
             case "EMPTY_SET" | "FROZENSET":  # as calls, which keeps their order
                 kind, values = ("set", []) if name == "EMPTY_SET" else ("frozenset", self.marked())
@@ -205,7 +206,8 @@ class _Machine:
 
 def _set_items(target: Any, values: list[Any]) -> None:
     if type(target) is Call:
-        target.items = target = target.items or {}
+        target.items = target.items or {}
+        target = target.items
     keys = values[::2]
     # Hashing a tuple visits all of it, with no guard on depth or on shared parts.
     for key in keys:

@@ -81,14 +81,15 @@ def _geometry(reference: Persistent, call: Call | None = None) -> _Geometry:
     _, kind, key, _, count, *window = reference.id
     dtype = STORAGE_TYPES[kind.name]
     start, length = window[0][1:] if window and window[0] else (0, count)  # old files had views of storages
+    count, start = as_shape([count, start])
     if call is None:
-        return _Geometry(key, dtype, *as_shape((count, start)), as_shape([length]), (1,))
+        return _Geometry(key, dtype, count, start, as_shape([length]), (1,))
     _, offset, shape, strides, *rest = call.args
     if call.path.endswith("_v3"):
         count, dtype = count * dtype.size // DTYPES[rest[2].name].size, DTYPES[rest[2].name]
     if type(rest[-1] if rest else None) is dict and (rest[-1].get("conj") or rest[-1].get("neg")):
         raise ValueError("it holds a lazily negated or conjugated tensor; save the result of resolve_conj()")
-    return _Geometry(key, dtype, *as_shape((count, start + offset)), as_shape(shape), as_shape(strides))
+    return _Geometry(key, dtype, count, start + as_shape([offset])[0], as_shape(shape), as_shape(strides))
 
 
 class _Simplifier:

@@ -1,5 +1,6 @@
 """A PyTorch zip file: the input's own pickle around new tensors, or a flat state dict."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ckptbuild.errors import Error
@@ -24,7 +25,7 @@ def lay_out(checkpoint: Checkpoint) -> Layout:
         pickle = _flat(checkpoint, storages) if checkpoint.native is None else _like_input(checkpoint, storages)
     except RecursionError:
         raise Error(f"{checkpoint.label}: its objects are nested too deep to write; export the weights") from None
-    members: list[tuple[str, list[bytes | Tensor]]] = [
+    members: list[tuple[str, Sequence[bytes | Tensor]]] = [
         ("data.pkl", [pickle]),
         ("byteorder", [b"little"]),
         *((f"data/{key}", [tensor]) for tensor, key in storages.keys.items()),

@@ -1,0 +1,5 @@
+"""`python -m ckptbuild`."""
+
+from ckptbuild.cli import run
+
+run()

@@ -1,0 +1,100 @@
+"""Building from a manifest, and single jobs without one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ckptbuild.engine import build as engine
+from ckptbuild.engine.outcome import Listener, Outcome
+from ckptbuild.engine.target import Settings
+from ckptbuild.errors import Error
+from ckptbuild.manifest import load
+from ckptbuild.manifest.load import Manifest
+from ckptbuild.storage.entries import resolve
+
+PathLike = str | os.PathLike[str]
+
+
+class BuildFailed(Error):
+    """A target failed. `outcomes` has every target's, by name."""
+
+    def __init__(self, outcomes: dict[str, Outcome]) -> None:
+        super().__init__("\n".join(f"{name}: {one.error}" for name, one in outcomes.items() if one.error))
+        self.outcomes = outcomes
+
+
+def cache_location(given: PathLike | None) -> str | None:
+    location = os.fspath(given or os.environ.get("CKPTBUILD_CACHE", ""))
+    return resolve(os.getcwd(), location) if location else None
+
+
+def run(
+    manifest: Manifest,
+    names: Sequence[str],
+    settings: Settings,
+    listener: Listener,
+    failures: engine.Failures | None = None,
+) -> list[Outcome]:
+    settings = replace(settings, cache=cache_location(settings.cache))
+    outcomes = engine.build(manifest.home, manifest.targets, manifest.select(names), settings, listener, failures)
+    if not settings.dry_run:
+        manifest.remember()
+    return outcomes
+
+
+def _checked(manifest: Manifest, names: Sequence[str], settings: Settings) -> dict[str, Outcome]:
+    outcomes = {outcome.name: outcome for outcome in run(manifest, names, settings, Listener())}
+    if cause := next((outcome.cause for outcome in outcomes.values() if outcome.cause), None):
+        raise BuildFailed(outcomes) from cause
+    return outcomes
+
+
+def build(
+    *targets: str,
+    manifest: PathLike = load.DEFAULT,
+    variables: Mapping[str, Any] | None = None,
+    force: bool = False,
+    keep_going: bool = False,
+    overwrite: bool = False,
+    jobs: int | None = None,
+    device: str | None = None,
+    cache: PathLike | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Outcome]:
+    """Build the stale ones among the targets, or among all. Raises `BuildFailed` if one fails."""
+    settings = Settings(False, force, keep_going, overwrite, jobs, device, cache_location(cache), scheduler)
+    return _checked(load.load(os.fspath(manifest), _plain(variables or {})), targets, settings)
+
+
+def status(
+    *targets: str, manifest: PathLike = load.DEFAULT, variables: Mapping[str, Any] | None = None
+) -> dict[str, Outcome]:
+    """Say which targets are stale and why. It changes nothing."""
+    loaded = load.load(os.fspath(manifest), _plain(variables or {}))
+    return {outcome.name: outcome for outcome in run(loaded, targets, Settings(dry_run=True), Listener())}
+
+
+def average(paths: PathLike | Sequence[PathLike], output: PathLike, *, overwrite: bool = False, **keys: Any) -> Outcome:
+    """Average a run, a glob or a list of checkpoints. The keys are those of the manifest, such as `last=5`."""
+    return _one_shot("average", paths, output, overwrite, keys)
+
+
+def export(path: PathLike, output: PathLike, *, overwrite: bool = False, **keys: Any) -> Outcome:
+    """Export a checkpoint, or the newest of a run. The keys are those of the manifest, such as `dtype="bfloat16"`."""
+    return _one_shot("export", path, output, overwrite, keys)
+
+
+def _one_shot(kind: str, paths: Any, output: PathLike, overwrite: bool, keys: dict[str, Any]) -> Outcome:
+    given = _plain([paths] if isinstance(paths, str | os.PathLike) else list(paths))
+    manifest = load.one_shot(kind, given, os.fspath(output), _plain(keys))
+    return _checked(manifest, (), Settings(overwrite=overwrite))[kind]
+
+
+def _plain(value: Any) -> Any:
+    """Paths as text, tuples as lists, and no keys that are None."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,15 @@
+"""A module for each command. Its `run` takes the parsed arguments and returns a `Reply`."""
+
+import argparse
+from dataclasses import fields
+
+from ckptbuild.engine.target import Settings
+from ckptbuild.manifest import load
+
+
+def manifest_of(args: argparse.Namespace) -> load.Manifest:
+    return load.load(args.file, dict(args.set))
+
+
+def settings_of(args: argparse.Namespace) -> Settings:
+    return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings) if field.name in args})

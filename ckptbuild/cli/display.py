@@ -1,0 +1,91 @@
+"""A build as it goes: a line for each target, and on a terminal a bar for each that is being built."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self, TextIO
+
+from ckptbuild.cli.reply import Reply, printable, size_text
+from ckptbuild.engine.outcome import Listener, Outcome
+from ckptbuild.errors import Error, listing
+from ckptbuild.progress import Progress
+
+if TYPE_CHECKING:
+    from ckptbuild.cli.bars import Bars
+
+
+def line(outcome: Outcome, width: int = 0) -> str:
+    cells = [f"{outcome.state:5}", outcome.name.ljust(width), outcome.summary, outcome.output or ""]
+    if outcome.state in ("built", "restored"):
+        cells += [size_text(outcome.size or 0), f"{outcome.seconds:.1f} s"]
+        if quantization := outcome.details.get("quantization"):
+            cells.append(f"worst error {quantization['worst_error']:.3g}")
+    if outcome.reasons:
+        cells.append(f"({listing(outcome.reasons, 3)})")
+    return "  ".join(filter(None, cells))
+
+
+def tally(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter[str](outcome.state for outcome in outcomes)
+    states = ("built", "restored", "stale", "fresh", "failed", "skipped")
+    return ", ".join(f"{counts[state]} {state}" for state in states if counts[state]) or "no targets"
+
+
+class Display(Listener):
+    def __init__(self, args: argparse.Namespace, names: Sequence[str] = (), *, fresh_too: bool = False) -> None:
+        self.args = args
+        self.width = min(max(map(len, names), default=0), 24)
+        self.fresh_too = fresh_too or args.verbose
+        self.bars: Bars | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self.bars:
+            self.bars.stop()
+
+    def say(self, text: str, stream: TextIO) -> None:
+        if self.bars:
+            self.bars.stop()
+        print(printable(text), file=stream, flush=True)
+        if self.bars and self.bars.jobs:
+            self.bars.start()
+
+    def note(self, text: str) -> None:
+        if not self.args.quiet:
+            self.say(text, sys.stderr)
+
+    def waiting(self) -> None:
+        self.note("another build is running here; waiting for it")
+
+    def started(self, name: str, progress: Progress) -> None:
+        if sys.stderr.isatty() and not self.args.quiet:
+            from ckptbuild.cli.bars import Bars
+
+            self.bars = self.bars or Bars()
+            self.bars.follow(name, progress)
+
+    def finished(self, outcome: Outcome) -> None:
+        if self.bars:
+            self.bars.drop(outcome.name)
+        for notice in outcome.notices:
+            self.note(f"{outcome.name}: {notice}")
+        if outcome.error:
+            if self.args.verbose and outcome.cause and not isinstance(outcome.cause, Error):
+                import traceback
+
+                self.say("".join(traceback.format_exception(outcome.cause)), sys.stderr)
+            self.say(f"{outcome.name}: {outcome.error}", sys.stderr)
+        elif not self.args.quiet and (outcome.state != "fresh" or self.fresh_too):
+            self.say(line(outcome, self.width), sys.stderr if self.args.json else sys.stdout)
+
+    def reply(self, outcomes: Sequence[Outcome]) -> Reply:
+        if summary := getattr(self.args, "summary", None):
+            from ckptbuild.cli import markdown
+
+            markdown.append(summary, outcomes)
+        failed = any(outcome.state == "failed" for outcome in outcomes)
+        data = {"targets": [outcome.as_json() for outcome in outcomes]}
+        return Reply(data, "" if self.args.quiet else tally(outcomes), int(failed))

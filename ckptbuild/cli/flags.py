@@ -1,0 +1,76 @@
+"""The manifest's keys as the flags of `average` and `export`, made from the schema."""
+
+import argparse
+from typing import Any
+
+from ckptbuild.errors import UsageError
+from ckptbuild.manifest import load, schema
+from ckptbuild.manifest.document import Document, scalar
+
+_NOT_FLAGS = ("from", "output", "matrix")
+
+
+def _keys(kind: str) -> dict[str, dict[str, Any]]:
+    own = {key: rule for key, rule in schema.keys(kind).items() if key not in _NOT_FLAGS}
+    return own | {key: schema.keys("source")[key] for key in load.SOURCE_KEYS}
+
+
+def _add(parser: argparse.ArgumentParser, kind: str) -> None:
+    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
+    group = parser.add_argument_group("keys, as in a manifest")
+    for key, rule in _keys(kind).items():
+        options: dict[str, Any] = {"dest": f"key_{key}", "help": rule["description"], "choices": rule.get("enum")}
+        types = rule.get("type", "")
+        if types == "boolean":
+            options = {
+                "dest": options["dest"],
+                "help": options["help"],
+                "nargs": "?",
+                "const": "true",
+                "metavar": "false",
+            }
+            group.add_argument(
+                f"--no-{key}", dest=options["dest"], action="store_const", const="false", help=argparse.SUPPRESS
+            )
+        elif types == "object":
+            fields = ",".join(f"{field}=.." for field in rule.get("properties", ["REGEX"]))
+            options |= {"action": "append", "metavar": fields}
+        elif "array" in types:
+            options |= {"action": "append", "metavar": "A,B,.." if types == "array" else key.upper()}
+        elif "enum" not in rule:
+            options["metavar"] = key.upper()
+        group.add_argument(f"--{key.replace('_', '-')}", **options)
+
+
+def average(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="a run, a glob, or checkpoints from oldest to newest")
+    _add(parser, "average")
+
+
+def export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", metavar="PATH", nargs=1, help="a checkpoint, or a run for its newest")
+    _add(parser, "export")
+
+
+def keys_given(args: argparse.Namespace) -> dict[str, Any]:
+    given = ((key, rule, getattr(args, f"key_{key}")) for key, rule in _keys(args.command).items())
+    return {key: _value(key, rule, typed) for key, rule, typed in given if typed is not None}
+
+
+def _value(key: str, rule: dict[str, Any], typed: Any) -> Any:
+    if rule.get("type") == "array":
+        return [scalar(word.strip()) for text in typed for word in text.strip("[]").split(",")]
+    if rule.get("type") != "object":
+        return typed if isinstance(typed, list) or scalar(typed) is None else scalar(typed)
+    value: dict[str, Any] = {}
+    for text in typed:
+        if text.startswith("{") and text.endswith("}"):  # as in a manifest
+            value |= Document(f"--{key}", text).value
+            continue
+        for pair in text.split(",") if "properties" in rule else [text]:
+            name, equals, inner = pair.rpartition("=")
+            if not equals:
+                form = ",".join(f"{field}=..." for field in rule.get("properties", ["REGEX"]))
+                raise UsageError(f"--{key}: '{pair}' has no '='; write --{key} {form}")
+            value[name] = scalar(inner) if "properties" in rule else inner
+    return value

@@ -1,0 +1,34 @@
+"""What a command hands back, and the wording that commands share."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Reply(NamedTuple):
+    data: dict[str, Any]  # printed under --json
+    text: str = ""  # printed otherwise
+    code: int = 0
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of equal length, in aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(w) for cell, w in zip(row, widths, strict=True) if w).rstrip() for row in rows
+    )

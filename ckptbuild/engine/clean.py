@@ -1,0 +1,38 @@
+"""Removes outputs, but only those that are still as ckptbuild wrote them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ckptbuild.engine.target import Target
+from ckptbuild.engine.workspace import Home, Workspace
+from ckptbuild.storage import durable
+from ckptbuild.storage.entries import relative, resolve
+
+
+class Cleaned(NamedTuple):
+    removed: list[str]
+    kept: list[str]  # edited by hand
+
+
+def clean(
+    home: Home, targets: Mapping[str, Target], names: Sequence[str], waiting: Callable[[], None], *, dry_run: bool
+) -> Cleaned:
+    """With no names, also the outputs of targets that have left the manifest. Backups and running sums stay."""
+    result = Cleaned([], [])
+    with home.exclusive(waiting):
+        workspace = Workspace(home, targets)
+        records = workspace.lock.targets
+        paths = [path for name in names or targets for path in targets[name].outputs]
+        paths += (workspace.output_of(name, records[name]) for name in names or records if name in records)
+        paths += () if names else (resolve(home.root, output) for output in workspace.lock.former)
+        for path in dict.fromkeys(paths):
+            litter = durable.staging_for(path)
+            if not dry_run:
+                durable.remove(litter)
+            if (ours := workspace.wrote(path)) and (digest := workspace.content(path)):
+                (result.removed if digest in ours else result.kept).append(relative(home.root, path))
+                if digest in ours and not dry_run:
+                    os.rename(path, litter)  # a folder goes whole, or not at all
+                    durable.remove(litter)
+    return result

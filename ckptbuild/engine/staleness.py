@@ -1,0 +1,90 @@
+"""Why a target must be built again. No reasons means that it is fresh."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ckptbuild.engine.lock import Record, Row
+from ckptbuild.engine.target import Input, Plan, Target
+from ckptbuild.engine.workspace import Workspace
+from ckptbuild.errors import listing
+from ckptbuild.storage.entries import resolve
+from ckptbuild.storage.memo import Memo
+
+
+def of_recipe(target: Target, record: Record | None) -> list[str]:
+    if record is None:
+        return ["never built"]
+    if record["rule"] != target.rule:
+        return ["built by another version of its rule"]
+    old, new = record["recipe"], target.recipe
+    reasons = [
+        _difference(key, old.get(key), new.get(key)) for key in sorted({*old, *new}) if old.get(key) != new.get(key)
+    ]
+    if not reasons and record.get("environment", "") != target.environment:
+        return ["an environment variable changed"]
+    return reasons
+
+
+def _difference(key: str, old: Any, new: Any) -> str:
+    before, after = (json.dumps(value, ensure_ascii=False) for value in (old, new))
+    if old is None or new is None:
+        return f"'{key}' was {'added' if old is None else 'removed'}"
+    return f"'{key}' changed" + (f" from {before} to {after}" if len(before + after) < 50 else "")
+
+
+def of_output(workspace: Workspace, name: str, record: Record) -> list[str]:
+    path = workspace.output_of(name, record)
+    digest = workspace.content(path)
+    if digest == record["digest"]:
+        return []
+    if digest is None:
+        return ["output is missing"]
+    return ["output is from another build" if digest in workspace.wrote(path) else "output was edited"]
+
+
+def of_inputs(workspace: Workspace, target: Target, plan: Plan, record: Record, *, decided: bool) -> list[str]:
+    """Nothing is read once the target is `decided` to be stale, or seen to be from what is remembered."""
+    reasons = of_discovered(workspace, target, record)
+    pairs = (plan.inputs, record["inputs"]), (plan.needs, record.get("needs", []))
+    for reading in (False, True):
+        if not (reading and (reasons or decided)):
+            for inputs, rows in pairs:
+                reasons += _compare(inputs, rows, workspace.memo, target.public, reading=reading)
+    return list(dict.fromkeys(reasons))
+
+
+def of_discovered(workspace: Workspace, target: Target, record: Record) -> list[str]:
+    rows = record.get("discovered", [])
+    paths = (resolve(workspace.root, target.private(row["path"])) for row in rows)
+    return [
+        f"{row['path']} changed"
+        for row, path in zip(rows, paths, strict=True)
+        if workspace.content(path) != row["digest"]
+    ]
+
+
+def _compare(
+    inputs: Sequence[Input], rows: Sequence[Row], memo: Memo, public: Callable[[str], str], *, reading: bool
+) -> list[str]:
+    """Only content and order decide. The paths serve to explain."""
+    differing: list[Input] = []
+    for item, row in zip(inputs, rows, strict=False):
+        digest = item.measured(memo) if reading and not differing else item.known(memo)
+        if digest and digest != row["digest"]:
+            differing.append(item)
+    if not differing and len(inputs) == len(rows):
+        return []
+    before, now = [row["path"] for row in rows], [public(item.entry.label) for item in inputs]
+    if before == now:
+        return [f"{listing((item.origin or _short(item.entry.label) for item in differing), 3)} changed"]
+    for phrase, paths, others in (("new input", now, set(before)), ("no longer uses", before, set(now))):
+        if odd := [_short(path) for path in paths if path not in others]:
+            return [f"{phrase} {listing(odd, 3)}"]
+    return ["its inputs are in another order"]
+
+
+def _short(path: str) -> str:
+    """The file's name, or the whole path where the name alone would not tell it from its peers."""
+    name = path.rpartition("/")[2]
+    return name if any(character.isdigit() for character in name) else path

@@ -1,0 +1,119 @@
+"""A manifest's sections as sources and targets, with variables filled in and matrices multiplied out."""
+
+import itertools
+import math
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ckptbuild import limits
+from ckptbuild.errors import UsageError, suggest
+from ckptbuild.manifest import schema
+from ckptbuild.manifest.document import Document, Path, as_text
+from ckptbuild.manifest.variables import Variables
+from ckptbuild.rules.command import SCRIPTS
+
+SECTIONS = {"sources": "source", "averages": "average", "exports": "export", "commands": "command"}
+
+
+class Declared(NamedTuple):
+    """A source or a target, not yet validated."""
+
+    path: Path
+    kind: str
+    options: Any
+    masked: Any  # the same, with `${env.NAME}` as typed
+    environment: dict[str, str]
+
+
+class Expansion(NamedTuple):
+    declared: dict[str, Declared]
+    groups: dict[str, list[str]]  # what each target's name stands for: itself, or all of its matrix
+
+
+def expand(document: Document, overrides: Mapping[str, Any]) -> Expansion:
+    top = {} if document.value is None else document.value
+    known = ("vars", *SECTIONS)
+    if not isinstance(top, dict) or any(key not in known or not isinstance(top[key] or {}, dict) for key in top):
+        outline = (
+            {key: {} if isinstance(value, dict) else value for key, value in top.items()}
+            if isinstance(top, dict)
+            else top
+        )
+        schema.validate(document, [((), "", outline)])
+    declared = top.get("vars") or {}
+    for name in overrides.keys() - declared.keys():
+        raise UsageError(f"--set {name}: {document.label} has no such variable; {suggest(name, declared)}")
+    _check_names(document, top)
+    real, masking = (Variables(document, {**declared, **overrides}, masking=mask) for mask in (False, True))
+
+    cases = [
+        ((section, name), full_name, value, local)
+        for section in top
+        if section != "vars"
+        for name, value in (top[section] or {}).items()
+        for full_name, local in _cases(document, real, (section, name), value)
+    ]
+    groups: dict[str, list[str]] = {}
+    for (section, name), full_name, _, _ in cases:
+        if section != "sources":
+            groups.setdefault(name, []).append(full_name)
+            groups[full_name] = [full_name]
+    names = dict.fromkeys([*groups, *(top.get("sources") or ())])
+
+    result: dict[str, Declared] = {}
+    for path, full_name, value, local in cases:
+        kind, real.environment = SECTIONS[path[0]], {}
+        options = _fill(real, kind, value, path, local, names)
+        masked = _fill(masking, kind, value, path, local, names) if real.environment else options
+        if full_name in result:
+            raise document.error((*path, "matrix"), f"its matrix gives {full_name} twice; remove the repeated value")
+        result[full_name] = Declared(path, kind, options, masked, real.environment)
+    return Expansion(result, groups)
+
+
+def _check_names(document: Document, top: dict[str, Any]) -> None:
+    owners: dict[str, str] = {}
+    for section, entries in top.items():
+        for name in entries or ():
+            if not re.fullmatch(r"\w[\w.-]*", name):
+                schema.validate(document, [((section, name), "name", name)])
+            if owners.setdefault(name, section) != section:
+                raise document.error((section, name), f"the name '{name}' is also in {owners[name]}; rename one")
+
+
+def _cases(
+    document: Document, variables: Variables, path: tuple[str, str], value: Any
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and the matrix values of each target that a declaration gives."""
+    if not isinstance(value, dict) or "matrix" not in value or path[0] == "sources":
+        yield path[1], {}
+        return
+    place = (*path, "matrix")
+    matrix = variables.fill(value["matrix"], place, {})
+    axes = list(matrix.values()) if isinstance(matrix, dict) else []
+    if not axes or not all(type(a) is list and a and all(isinstance(v, str | int | float) for v in a) for a in axes):
+        schema.validate(document, [(place, "matrix", matrix)])
+    if math.prod(map(len, axes)) > limits.MATRIX:
+        raise document.error(place, f"its matrix gives over {limits.MATRIX:,} targets, which is the limit")
+    for values in itertools.product(*axes):
+        # The name is also the default output's, so it may not lead to another folder.
+        label = re.sub(r"[/\\\0]", "_", ",".join(map(as_text, values)))
+        yield f"{path[1]}@{label}", dict(zip(matrix, values, strict=True))
+
+
+def _fill(
+    variables: Variables, kind: str, value: Any, path: Path, local: Mapping[str, Any], names: dict[str, None]
+) -> Any:
+    if not isinstance(value, dict):
+        return schema.as_declared(variables.fill(value, path, local), schema.load()["$defs"][kind])
+    options = {}
+    for key, inner in value.items():
+        if key in SCRIPTS and isinstance(inner, str | int | float):
+            options[key] = variables.script(as_text(inner), (*path, key), local, ChainMap({SCRIPTS[key]: None}, names))
+        elif key != "matrix" or kind == "source":
+            options[key] = schema.as_declared(
+                variables.fill(inner, (*path, key), local), schema.keys(kind).get(key, {})
+            )
+    return options

@@ -1,0 +1,97 @@
+"""A manifest, from its file or from the arguments of a one-shot job."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ckptbuild import limits
+from ckptbuild.engine.workspace import FOLDER, Home
+from ckptbuild.errors import UsageError, suggest
+from ckptbuild.manifest import rules, schema
+from ckptbuild.manifest.document import Document, Path
+from ckptbuild.manifest.expand import Declared, Expansion, expand
+from ckptbuild.manifest.variables import Variables
+from ckptbuild.rules.base import Rule
+from ckptbuild.storage import digests
+from ckptbuild.storage.entries import resolve
+from ckptbuild.version import __version__
+
+DEFAULT = "ckptbuild.yaml"
+SOURCE_KEYS = ("step", "metrics")  # which a one-shot job takes beside its own
+
+
+class Manifest(NamedTuple):
+    home: Home
+    targets: dict[str, Rule]
+    groups: dict[str, list[str]]
+    receipt: str = ""  # the digest of what was just validated
+
+    def select(self, names: Sequence[str]) -> list[str]:
+        """The targets that these names stand for; all of them for none."""
+        for name in names:
+            if name not in self.groups:
+                raise UsageError(f"there is no target '{name}'; {suggest(name, self.groups)}")
+        return [target for name in names for target in self.groups[name]] if names else list(self.targets)
+
+    def remember(self) -> None:
+        """Note that it is valid, so that the next build need not load the validator."""
+        if self.receipt:
+            with suppress(OSError), open(self.home.receipt, "w") as file:
+                file.write(self.receipt)
+
+
+def load(path: str, overrides: Mapping[str, Any]) -> Manifest:
+    root, name = os.path.split(os.path.abspath(path))
+    home = Home(root, os.path.join(root, f"{os.path.splitext(name)[0]}.lock"), os.path.splitext(name)[0])
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(limits.MANIFEST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"{path}: {error.strerror}; name a manifest with -f, or write one with 'ckptbuild init RUN'"
+        ) from error
+    except UnicodeError as error:
+        raise UsageError(f"{path}: not UTF-8 text; save it again as UTF-8") from error
+    if len(text) > limits.MANIFEST_BYTES:
+        raise UsageError(f"{path}: over {limits.MANIFEST_BYTES:,} characters, which is the limit for a manifest")
+    document = Document(path, text)
+    expansion = expand(document, overrides)
+    parts = [(one.path, one.kind, one.options) for one in expansion.declared.values()]
+    receipt = digests.of_value([__version__, parts])
+    with suppress(OSError), open(home.receipt, "rb") as noted:
+        receipt = "" if noted.read() == receipt.encode() else receipt
+    if receipt:
+        schema.validate(document, parts)
+    protected = [os.path.join(root, name), home.lock, os.path.join(root, ".git")]
+    return Manifest(home, rules.make(document, root, expansion, protected), expansion.groups, receipt)
+
+
+class _Arguments(Document):
+    """Stands in for the file, in messages."""
+
+    def error(self, path: Path, message: str) -> UsageError:
+        return UsageError(f"{self.label}: {message}")
+
+
+def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, Any]) -> Manifest:
+    """The manifest of one average or export. Its record is kept in `.ckptbuild/`, not in a lock to commit."""
+    root, document = os.getcwd(), _Arguments(kind)
+    source = {"path": list(paths)} | {key: value for key, value in keys.items() if key in SOURCE_KEYS}
+    options = {key: value for key, value in keys.items() if key not in SOURCE_KEYS} | {
+        "from": "input",
+        "output": output,
+    }
+    options = schema.as_declared(options, {"properties": schema.keys(kind)})
+    if isinstance(options.get("evaluate"), str):
+        options["evaluate"] = Variables(document, {}).script(options["evaluate"], (), {}, ["checkpoint"])
+    declared = {
+        "input": Declared(("sources", "input"), "source", source, source, {}),
+        kind: Declared((kind, kind), kind, options, options, {}),
+    }
+    schema.validate(document, [(one.path, one.kind, one.options) for one in declared.values()])
+    # Jobs with different outputs run side by side, also from within a build's command.
+    name = f"job-{digests.of_value(resolve(root, output))[:16]}"
+    home = Home(root, os.path.join(root, FOLDER, f"{name}.lock"), name)
+    groups = {kind: [kind]}
+    return Manifest(home, rules.make(document, root, Expansion(declared, groups), [home.lock]), groups)

@@ -1,0 +1,147 @@
+"""Validated declarations as rules, checked against each other."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from ckptbuild.engine import graph
+from ckptbuild.engine.workspace import FOLDER
+from ckptbuild.errors import suggest
+from ckptbuild.manifest.document import Document
+from ckptbuild.manifest.expand import Declared, Expansion
+from ckptbuild.rules.average import Average
+from ckptbuild.rules.base import BadOption, Declaration, Rule, listed
+from ckptbuild.rules.command import SCRIPTS, Command
+from ckptbuild.rules.export import Export
+from ckptbuild.rules.shell import Script
+from ckptbuild.runs.member import Source
+from ckptbuild.storage import globs
+from ckptbuild.storage.entries import relative, resolve
+
+_NOT_RECIPE = ("device", "python")  # they say where the work is done, not what it is
+
+
+def make(document: Document, root: str, expansion: Expansion, protected: list[str]) -> dict[str, Rule]:
+    """`protected` are the project's own files, which no output may hold."""
+    declared = expansion.declared
+    sources = {name: _source(document, one) for name, one in declared.items() if one.kind == "source"}
+    meanings: dict[str, Source | list[str]] = {**sources, **expansion.groups}
+    rules = {}
+    for name, one in declared.items():
+        if one.kind != "source":
+            try:
+                rules[name] = _kind(one)(_declaration(document, root, name, declared, meanings))
+            except BadOption as error:
+                raise document.error((*one.path, error.key), str(error)) from None
+    try:
+        graph.ordered(rules, rules)
+    except graph.Cycle as cycle:
+        names = cycle.args[0]
+        raise document.error(declared[names[0]].path, f"a cycle: {' -> '.join(names)}; remove one link") from None
+    _check_outputs(document, root, rules, declared, protected)
+    return rules
+
+
+def _kind(one: Declared) -> type[Rule]:
+    if one.kind == "average" and one.options.get("method") == "greedy":
+        from ckptbuild.rules.greedy import Greedy
+
+        return Greedy
+    if one.kind == "average" and one.options.get("running"):
+        from ckptbuild.rules.running import Running
+
+        return Running
+    return Average if one.kind == "average" else Export if one.kind == "export" else Command
+
+
+def _source(document: Document, one: Declared) -> Source:
+    options = one.options if isinstance(one.options, dict) else {"path": one.options}
+    if "(" in (step := options.get("step", "")):
+        try:
+            groups = re.compile(step).groups
+        except re.error as error:
+            raise document.error((*one.path, "step"), f"'step' is not a regex ({error})") from None
+        if groups != 1:
+            raise document.error((*one.path, "step"), f"the regex in 'step' needs one group, and has {groups}")
+    return Source(listed(options["path"]), listed(options.get("key")), step or None, options.get("metrics"))
+
+
+def _declaration(
+    document: Document,
+    root: str,
+    name: str,
+    declared: Mapping[str, Declared],
+    meanings: Mapping[str, Source | list[str]],
+) -> Declaration:
+    one = declared[name]
+    for other in listed(one.options.get("from")):
+        if other not in meanings:
+            remedy = (
+                "declare the path under 'sources'"
+                if re.search(r"[/*]", other)
+                else suggest(other, meanings.keys() - {name})
+            )
+            raise document.error((*one.path, "from"), f"there is no source or target '{other}'; {remedy}")
+    mentioned = [*listed(one.options.get("from")), *listed(one.options.get("needs"))]
+    for key, own in SCRIPTS.items():
+        if isinstance(script := one.options.get(key), Script):
+            mentioned += (other for other in script.references() if other != own)
+    names = {other: meanings[other] for other in mentioned if other in meanings}
+    sources = {other: declared[other] for other in names if isinstance(names[other], Source)}
+
+    recipe: dict[str, Any] = {
+        key: str(v) if isinstance(v, Script) else v for key, v in one.masked.items() if key not in _NOT_RECIPE
+    }
+    if "rename" in recipe:  # the lock sorts keys, and here their order counts
+        recipe["rename"] = (
+            [list(pair) for pair in one.masked["rename"].items()]
+            if isinstance(recipe["rename"], dict)
+            else recipe["rename"]
+        )
+    if sources:
+        recipe["sources"] = {other: source.masked for other, source in sources.items()}
+    environment = {key: value for part in (one, *sources.values()) for key, value in part.environment.items()}
+    return Declaration(name, root, one.options, recipe, environment, names)
+
+
+def _check_outputs(
+    document: Document, root: str, rules: Mapping[str, Rule], declared: Mapping[str, Declared], protected: list[str]
+) -> None:
+    real = cache(os.path.realpath)
+
+    def place(path: str) -> str:
+        return os.path.join(real(os.path.dirname(path)), os.path.basename(path))
+
+    owners: dict[str, str] = {}
+
+    def owner_above(path: str) -> str | None:
+        """The target whose output is or holds a path."""
+        while path not in owners:
+            path, name = os.path.split(path)
+            if not name:
+                return None
+        return owners[path]
+
+    def refuse(name: str, message: str) -> Exception:
+        return document.error((*declared[name].path, "output"), message)
+
+    for name, rule in rules.items():
+        running = [f"{path}.state" for path in rule.outputs if rule.options.get("running")]
+        for path in (*rule.outputs, *running):
+            if (first := owners.setdefault(place(path), name)) != name:
+                raise refuse(name, f"{name} and {first} both write {relative(root, path)}; give each its own 'output'")
+    for name, rule in rules.items():
+        if other := owner_above(real(os.path.dirname(rule.outputs[0]))):
+            raise refuse(name, f"its output lies inside that of {other}; give each its own 'output'")
+        if FOLDER in rule.outputs[0].split(os.sep):
+            raise refuse(name, f"{FOLDER} may be deleted at any time; put 'output' elsewhere")
+    for path in protected:
+        if other := owner_above(place(path)):
+            raise refuse(other, f"its output would replace {relative(root, path)}; give it a path of its own")
+    for name, pattern in dict.fromkeys((name, pattern) for name, rule in rules.items() for pattern in rule.paths()):
+        fixed = resolve(root, globs.fixed_part(pattern))
+        if other := owner_above(place(fixed)) or owner_above(real(fixed)):
+            remedy = "give it another 'output'" if other == name else f"name '{other}' in place of the path"
+            raise refuse(other, f"its output is or holds {pattern}, an input of {name}; {remedy}")

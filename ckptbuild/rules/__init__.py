@@ -1,0 +1,1 @@
+"""The kinds of target: the options, the inputs and the action of each."""

@@ -1,0 +1,103 @@
+"""An average: the newest input, with its weights combined with those of the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ckptbuild import formats, progress
+from ckptbuild.errors import Error
+from ckptbuild.rules import weights
+from ckptbuild.rules.actions.exporting import Exporting, flat
+from ckptbuild.rules.actions.work import Work
+from ckptbuild.rules.base import listed
+from ckptbuild.tensors import average, names
+from ckptbuild.tensors.checkpoint import Checkpoint, Role
+from ckptbuild.tensors.dtypes import DTYPES
+from ckptbuild.tensors.layout import Layout
+from ckptbuild.tensors.sums import Formula
+from ckptbuild.tensors.tensor import Tensor
+
+_ADAPTER = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Averaging(Work):
+    one_run: bool = True
+
+    @property
+    def policy(self) -> average.Policy:
+        options = self.options
+        dtype = DTYPES[options["dtype"]] if "dtype" in options else None
+        return average.Policy(options.get("optimizer", "keep"), listed(options.get("copy")), dtype, any(self.keys))
+
+    def formula(self, checkpoints: Sequence[Checkpoint], given: Sequence[float], divisor: float) -> Formula:
+        return Formula(
+            [checkpoint.label for checkpoint in checkpoints],
+            given,
+            divisor,
+            keeps=self.options.get("normalize", True),
+            allow_nonfinite=self.options.get("nonfinite") == "allow",
+            device=self.options["device"],
+        )
+
+    def keyed(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """The inputs with their `key` applied. At least one must have it."""
+        result = [_keyed(checkpoint, keys) for checkpoint, keys in zip(checkpoints, self.keys, strict=False)]
+        if all(new is old for new, old in zip(result, checkpoints, strict=True)):
+            names.with_key(checkpoints[-1], self.keys[-1])
+        return result
+
+    def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
+        checkpoint = _keyed(checkpoint, keys)
+        if not whole:
+            combined = {
+                name: checkpoint.items[key].tensor for name, key in sorted(self.policy.combined(checkpoint).items())
+            }
+            return combined | {f"/{name}": file for name, file in checkpoint.files.items() if name == _ADAPTER}
+        items = self.policy.carried(checkpoint).items if self._keeps_all(checkpoint) else checkpoint.weights()
+        return {key: item.tensor for key, item in items.items()} | {
+            f"/{n}": file for n, file in checkpoint.files.items()
+        }
+
+    def _keeps_all(self, newest: Checkpoint) -> bool:
+        return self.format == newest.format or (self.format == newest.written_as and "optimizer" in self.options)
+
+    def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
+        inputs, policy = self.keyed(checkpoints), self.policy
+        given = weights.weights(self.options, len(inputs))
+        formula = self.formula(inputs, given, weights.divisor(self.options, given))
+        for pattern in policy.copy:
+            if not any(names.matches([pattern], key, item.name, item.alias) for key, item in inputs[-1].items.items()):
+                progress.notice(f"'copy' has the pattern '{pattern}', which matches no tensor")
+        if self.one_run or not any(".lora_" in key for key in inputs[-1].items) or _ADAPTER not in inputs[-1].files:
+            return self.finish(average.average(inputs[-1], average.terms(inputs, policy), formula, policy))
+        from ckptbuild.formats.huggingface import lora
+
+        policy = replace(policy, copy=[*policy.copy, lora.FACTOR.pattern + "$"])
+        joined = lora.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
+        if self.format != joined.format:
+            raise Error("adapters from different runs are joined under a new config; give 'output' a folder's name")
+        progress.notice("these adapters are from different runs, so they are joined exactly, at the sum of their ranks")
+        return self.finish(joined)
+
+    def finish(self, result: Checkpoint) -> Layout:
+        """The layout of the average in the output's format."""
+        if self.format == result.format:
+            return formats.layout(self.format, result, self.options)
+        if self.format != result.written_as:
+            return Exporting({}, self.format, [self.keys[-1] if len(self.keys[-1]) > 1 else []]).lay_out([result])
+        # Its own format cannot be written, so each state dict goes under its path in a flat file.
+        several = len(names.groups(result)) > 1
+        items = {
+            k: i
+            for k, i in result.items.items()
+            if i.role is Role.WEIGHT or (self._keeps_all(result) and i.role is Role.OPTIMIZER)
+        }
+        named = {key: item._replace(name=names.full_name(item)) if several else item for key, item in items.items()}
+        return flat(result, named, self.format, {})
+
+
+def _keyed(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:
+    """A bare state dict needs no key, even where its peers do."""
+    if len(keys) == 1 and names.groups(checkpoint) == [""] and not names.under(checkpoint, keys[0]):
+        return checkpoint
+    return names.with_key(checkpoint, keys)

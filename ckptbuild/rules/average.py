@@ -1,0 +1,91 @@
+"""The rule for an average."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ckptbuild.engine.target import Context, Input, Plan
+from ckptbuild.errors import Error
+from ckptbuild.rules import weights
+from ckptbuild.rules.base import BadOption, describe
+from ckptbuild.rules.streaming import Streaming, format_by_suffix
+from ckptbuild.runs import steps
+from ckptbuild.runs.member import Member
+from ckptbuild.storage import digests
+
+if TYPE_CHECKING:
+    from ckptbuild.rules.actions.averaging import Averaging
+
+_OWNERS = {
+    **{"decay": ["ema"], "debias": ["ema"], "curve": ["anneal"], "weights": ["weighted"], "normalize": ["weighted"]},
+    **{"evaluate": ["greedy"], "mode": ["greedy"], "running": ["mean", "ema"]},
+}
+_KERAS = (".weights.h5", ".h5", ".keras")
+
+
+class Average(Streaming):
+    kind = "average"
+
+    @property
+    def method(self) -> str:
+        return str(self.options.get("method", "mean"))
+
+    def check(self) -> None:
+        self.only_for("method", self.method, _OWNERS)
+        if self.method == "weighted":
+            self.require("weights", "method weighted")
+            given = self.options["weights"]
+            if not all(abs(weight) < 1e300 for weight in given):
+                raise BadOption("weights", "a weight is too large")
+            if self.options.get("normalize", True) and abs(math.fsum(given)) <= 1e-6 * math.fsum(map(abs, given)):
+                raise BadOption("weights", "they sum to about zero; to use them as they are, set 'normalize: false'")
+
+    def suffixes(self) -> Sequence[str]:
+        return ["", ".pt", ".safetensors", ".npz", *_KERAS]
+
+    def destination(self, newest: Member) -> tuple[str, str]:
+        """The output's path and its format."""
+        facts = newest.facts(hold=True)
+        output = self.output_path(facts["suffix"])
+        if "output" not in self.options:
+            return output, facts["written_as"]
+        if output.endswith(_KERAS) and facts["format"] != "keras":
+            raise Error(f"only Keras files are averaged into a Keras file, and {newest.entry} is none; change 'output'")
+        asked = format_by_suffix(output) or ("torch" if output.endswith(".ckpt") and facts["suffix"] else "")
+        return output, asked or facts["written_as"]
+
+    def plan(self, context: Context) -> Plan | None:
+        members = self.choose(context, ordered=self.method != "mean")
+        if members is None:
+            return None
+        output, written_as = self.destination(members[-1])
+        given = weights.weights(self.options, len(members))
+        divisor = weights.divisor(self.options, given)
+        inputs = [
+            self.input(context, member, written_as, whole=index == len(members) - 1, weight=weight / divisor)
+            for index, (member, weight) in enumerate(zip(members, given, strict=True))
+        ]
+        needs = self.needs(context)
+        # Adapters of one run and of several are combined differently, so there the paths count as well.
+        if written_as == "huggingface" and (members[-1].entry / "adapter_config.json").exists():
+            needs.append(Input(members[-1].entry / "adapter_config.json", digests.of_value(_of_one_run(members))))
+
+        def action(staged: str) -> None:
+            self.run(context, members, self.work(context, members, written_as), staged)
+
+        return Plan(output, f"{self.method} of {describe(members)}", action, inputs, needs)
+
+    def work(self, context: Context, members: Sequence[Member], written_as: str) -> "Averaging":
+        from ckptbuild.rules.actions.averaging import Averaging
+
+        options = {key: value for key, value in self.options.items() if key != "evaluate"}
+        options["device"] = context.settings.device or options.get("device", "cpu")
+        return Averaging(options, written_as, [self.keys(member) for member in members], _of_one_run(members))
+
+
+def _of_one_run(members: Sequence[Member]) -> bool:
+    """Whether a trainer saved them side by side."""
+    folders = {os.path.dirname(member.entry.path) for member in members}
+    numbered = {member.step for member in members if steps.has_label(member.entry.name)}
+    return len(members) == 1 or (len(folders) == 1 and len(numbered - {None}) == len(members))

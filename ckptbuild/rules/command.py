@@ -1,0 +1,46 @@
+"""The rule for a shell command."""
+
+import os
+from collections.abc import Mapping
+
+from ckptbuild.engine.target import Context, Plan
+from ckptbuild.errors import Error
+from ckptbuild.rules.base import Rule
+from ckptbuild.rules.shell import Script
+from ckptbuild.runs.member import Source
+from ckptbuild.storage.entries import relative
+
+# The keys that hold a command, and the one reference that each supplies itself.
+SCRIPTS = {"run": "output", "evaluate": "checkpoint"}
+
+
+def mentioned(rule: Rule, key: str) -> list[str]:
+    """The sources and targets that a command refers to, which it therefore needs."""
+    script: Script = rule.options[key]
+    return [name for name in script.references() if name != SCRIPTS[key]]
+
+
+def render(rule: Rule, context: Context, key: str, own: Mapping[str, str]) -> str:
+    def paths(name: str) -> list[str]:
+        if name in own:
+            return [own[name]]
+        if isinstance(meaning := rule.names[name], Source):
+            return [member.entry.label for member in rule.members(context, name, ordered=False)]
+        return [relative(context.root, context.outputs[target]) for target in meaning]
+
+    script: Script = rule.options[key]
+    return script.render(paths)
+
+
+class Command(Rule):
+    kind = "command"
+
+    def plan(self, context: Context) -> Plan:
+        def action(staged: str) -> None:
+            from ckptbuild.rules import children
+
+            children.shell(context, render(self, context, "run", {"output": relative(context.root, staged)}))
+            if not os.path.exists(staged):
+                raise Error("the command wrote nothing at ${output}; have it write its file or folder there")
+
+        return Plan(self.outputs[0], "command", action, self.needs(context, mentioned(self, "run")))

@@ -1,0 +1,107 @@
+"""The rule for a greedy soup: candidates in order of their own score, each kept only if the soup improves."""
+
+import math
+import re
+from typing import Any
+
+from ckptbuild import progress
+from ckptbuild.engine.target import Context, Input, Plan
+from ckptbuild.errors import Error
+from ckptbuild.rules.average import Average
+from ckptbuild.rules.base import describe
+from ckptbuild.rules.command import mentioned, render
+from ckptbuild.runs.member import Member
+from ckptbuild.storage import digests, durable
+from ckptbuild.storage.entries import relative, verify
+
+_SCORE = re.compile(r"(?<![\w.])([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|[-+]?inf)(?![\w.])\W*$", re.IGNORECASE)
+_SELECTION = ("from", "sources", "steps", "every", "best", "last", "at_least", "output", "mode")
+
+
+class Greedy(Average):
+    def check(self) -> None:
+        super().check()
+        self.require("evaluate", "method greedy")
+        self.require("mode", "method greedy")
+
+    def plan(self, context: Context) -> Plan | None:
+        members = self.choose(context, ordered=False)
+        if members is None:
+            return None
+        output, written_as = self.destination(members[-1])
+        inputs = [self.input(context, member, written_as, whole=True) for member in members]
+        needs = self.needs(context, mentioned(self, "evaluate"))
+
+        def action(staged: str) -> None:
+            kitchen = _Kitchen(self, context, members, inputs, needs, written_as, staged)
+            soup = kitchen.cook()
+            kitchen.write(soup)
+            for index, item in enumerate(inputs):
+                item.notes |= {"weight": 1 / len(soup)} if index in soup else {"weight": 0.0, "unused": True}
+            plan.summary = f"greedy soup of {len(soup)} of {describe(members)}"
+            progress.current().details["trials"] = kitchen.trials
+
+        plan = Plan(output, f"greedy soup of {describe(members)}", action, inputs, needs)
+        return plan
+
+
+class _Kitchen:
+    def __init__(
+        self,
+        rule: Greedy,
+        context: Context,
+        members: list[Member],
+        inputs: list[Input],
+        needs: list[Input],
+        written_as: str,
+        staged: str,
+    ) -> None:
+        self.rule, self.context, self.members, self.inputs = rule, context, members, inputs
+        self.written_as, self.staged, self.needs = written_as, staged, needs
+        recipe = sorted((key, value) for key, value in rule.recipe.items() if key not in _SELECTION)
+        self.terms = [rule.rule, recipe, rule.environment, [need.digest for need in needs]]
+        earlier = context.record.get("details", {}).get("trials", []) if context.record else []
+        self.known = {} if context.settings.force else {trial["key"]: trial["score"] for trial in earlier}
+        self.trials: list[dict[str, Any]] = []
+
+    def cook(self) -> list[int]:
+        """The indices of the members to keep."""
+        alone = [self.taste([index]) for index in range(len(self.members))]
+        first, *rest = sorted(range(len(alone)), key=lambda index: (alone[index], -index))
+        if math.isinf(alone[first]):
+            raise Error("'evaluate' gave no finite score for any checkpoint; run it by hand to see why")
+        soup, best = [first], alone[first]
+        self.trials[first]["kept"] = True
+        for index in (index for index in rest if math.isfinite(alone[index])):
+            if (loss := self.taste(trial := sorted([*soup, index]))) < best:
+                soup, best, self.trials[-1]["kept"] = trial, loss, True
+        return soup
+
+    def taste(self, soup: list[int]) -> float:
+        """The score of a soup, as a loss. Scores are remembered by content: in the lock, and in the memo till then."""
+        memo = self.context.memo
+        key = digests.of_value([self.terms, [self.inputs[index].measured(memo) for index in soup]])
+        if key not in self.known:
+            (self.known[key],) = memo.get(f"score {key}") or [self.evaluate(soup)]
+            memo.put(f"score {key}", [self.known[key]], {})
+        score: float | None = self.known[key]
+        paths = [self.rule.public(self.members[index].entry.label) for index in soup]
+        self.trials.append({"inputs": paths, "score": score, "kept": False, "key": key})
+        return math.inf if score is None else score if self.rule.options["mode"] == "min" else -score
+
+    def write(self, soup: list[int]) -> None:
+        members = [self.members[index] for index in soup]
+        self.rule.run(self.context, members, self.rule.work(self.context, members, self.written_as), self.staged)
+
+    def evaluate(self, soup: list[int]) -> float | None:
+        from ckptbuild.rules import children
+
+        self.write(soup)
+        place = {"checkpoint": relative(self.context.root, self.staged)}
+        printed = children.shell(self.context, render(self.rule, self.context, "evaluate", place)).strip()
+        durable.remove(self.staged)
+        verify(item.entry for item in (*(self.inputs[index] for index in soup), *self.needs))
+        last = printed.rpartition("\n")[2]
+        if not (found := _SCORE.search(last)):
+            raise Error(f"'evaluate' must print a score last, and it printed {last[-80:]!r}")
+        return float(found[1]) if math.isfinite(float(found[1])) else None

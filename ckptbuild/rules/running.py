@@ -1,0 +1,150 @@
+"""The rule for a running average, which outlives its inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ckptbuild.engine.target import Context, Input, Plan
+from ckptbuild.errors import Error, TooFew
+from ckptbuild.rules import weights
+from ckptbuild.rules.average import Average
+from ckptbuild.rules.base import BadOption
+from ckptbuild.runs.member import Member
+from ckptbuild.storage.entries import Entry
+
+_Row = dict[str, Any]
+
+
+class Running(Average):
+    def check(self) -> None:
+        super().check()
+        for key in ("last", "best", "every"):
+            if key in self.options:
+                raise BadOption(key, f"a running average takes every checkpoint, so it cannot have '{key}'")
+
+    def terms(self, members: Sequence[Member]) -> dict[str, Any]:
+        """What the stored sum depends on, apart from its inputs."""
+        options = self.options
+        decay = [options.get("decay", weights.DECAY), options.get("debias", True)] if self.method == "ema" else None
+        tensors = [self.keys(members[-1]), options.get("copy"), options.get("optimizer") == "average"]
+        return {"method": [self.method, decay], "tensors": tensors}
+
+    def plan(self, context: Context) -> Plan | None:
+        try:
+            members = self.selection(context, ordered=True)
+        except TooFew:
+            if context.intact:
+                return None
+            raise
+        output, written_as = self.destination(members[-1])
+        state = Entry.at(self.root, f"{output}.state")
+        present = {member: self.input(context, member, "", whole=False) for member in members}
+        summed, fresh = self._reconcile(context, state, present)
+
+        given = weights.weights(self.options, len(summed) + len(fresh))
+        past = [
+            Input(Entry.at(self.root, self.private(row["path"])), row["digest"], step=row["step"]) for row in summed
+        ]
+        inputs, divisor = [*past, *(present[member] for member in fresh)], weights.divisor(self.options, given)
+        for item, weight in zip(inputs, given, strict=True):
+            item.notes["weight"] = weight / divisor
+        newest = self.input(context, members[-1], written_as, whole=True)
+
+        def action(staged: str) -> None:
+            from ckptbuild.rules.actions import sums
+
+            work = self.work(context, [*fresh, members[-1]], written_as)
+            for member in fresh:
+                member.check_finished()
+
+            def index() -> dict[str, Any]:
+                rows = [
+                    {
+                        "path": self.public(item.entry.label),
+                        "step": item.notes["step"],
+                        "digest": item.measured(context.memo),
+                    }
+                    for item in inputs
+                ]
+                return {"terms": self.terms(members), "sources": self.recipe.get("sources"), "inputs": rows}
+
+            if fresh:
+                sums.extend(work, state.afresh(), len(summed), [(m.entry, m.open()) for m in fresh], given, index)
+            sums.write_average(work, state.afresh(), members[-1].open(), divisor, staged)
+
+        needs = [newest, *self.needs(context)]
+        return Plan(
+            output, f"running {self.method} of {len(inputs)} checkpoints", action, inputs, needs, cacheable=False
+        )
+
+    def _reconcile(
+        self, context: Context, state: Entry, present: dict[Member, Input]
+    ) -> tuple[list[_Row], list[Member]]:
+        """The inputs that the stored sum holds, and the members to add to it."""
+        members = list(present)
+        if not state.exists():
+            rows = context.record["inputs"] if context.record else []
+            # The lock may come from a machine that saw more. But an output here must not be replaced by a poorer one.
+            if context.intact and (gone := self._gone(context, rows, present)):
+                raise Error(
+                    f"{state} is missing, and {gone} is gone, so the sum cannot be made again; "
+                    "restore that file, or pass -B to start over with the checkpoints that remain"
+                )
+            return [], members
+
+        def read_index(entry: Entry) -> dict[str, Any]:
+            from ckptbuild.rules.actions import sums
+
+            return sums.summary(entry)
+
+        stored = context.memo.recall("running", state, read_index)
+        rows = stored["inputs"]
+        matched = self._match(context, rows, present)
+        fresh = [member for member in members if member not in matched.values()]
+        conflict = self._conflict(stored, [row for i, row in enumerate(rows) if i not in matched], fresh, members)
+        if not conflict:
+            return rows, fresh
+        replaced = {(self.public(member.entry.label), member.step) for member in members}
+        lost = [row for i, row in enumerate(rows) if i not in matched and (row["path"], row["step"]) not in replaced]
+        if lost := [row for row in lost if not Entry.at(self.root, self.private(row["path"])).exists()]:
+            raise Error(
+                f"{conflict}, and {state} holds checkpoints that are gone, such as {lost[0]['path']}; "
+                "undo that, or move the file away to start over with those that remain"
+            )
+        return [], members
+
+    def _match(self, context: Context, rows: list[_Row], present: dict[Member, Input]) -> dict[int, Member]:
+        """Which member each row is. One at a new path and a new step is new, and is not read to make sure."""
+        places: dict[object, list[int]] = {}
+        for index, row in enumerate(rows):
+            for place in (row["path"], row["step"]):
+                places.setdefault(place, []).append(index)
+        matched: dict[int, Member] = {}
+        for member, item in present.items():
+            candidates = [*places.get(self.public(member.entry.label), []), *places.get(member.step, [])]
+            same = (i for i in candidates if i not in matched and rows[i]["digest"] == item.measured(context.memo))
+            if (found := next(same, None)) is not None:
+                matched[found] = member
+        return matched
+
+    def _gone(self, context: Context, rows: list[_Row], present: dict[Member, Input]) -> str:
+        rows = [{"step": None} | row for row in rows]
+        matched = self._match(context, rows, present)
+        return next((str(row["path"]) for index, row in enumerate(rows) if index not in matched), "")
+
+    def _conflict(self, stored: dict[str, Any], absent: list[_Row], fresh: list[Member], members: list[Member]) -> str:
+        """Why the new members cannot simply be added to the sum."""
+        steps = [row["step"] for row in stored["inputs"] if row["step"] is not None]
+        low, high = (self.options.get("steps", {}).get(end) for end in ("min", "max"))
+        if stored["terms"] != self.terms(members):
+            return "the method or the tensors to average have changed"
+        if any((low is not None and step < low) or (high is not None and step > high) for step in steps):
+            return "'steps' has been narrowed"
+        if stored["sources"] != self.recipe.get("sources") and len(fresh) == len(members):
+            return "the source has changed"
+        rewritten = {(row["path"], row["step"]) for row in absent if row["step"] is not None}
+        for member in fresh:
+            if (self.public(member.entry.label), member.step) in rewritten:
+                return f"{member.entry} has been replaced"
+            if self.method == "ema" and steps and member.step is not None and member.step < steps[-1]:
+                return f"{member.entry} is older than the newest checkpoint in the sum"
+        return ""

@@ -1,0 +1,100 @@
+"""From a source's paths to the checkpoints that they stand for."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from ckptbuild import formats
+from ckptbuild.errors import BadFile, InputChanged, TooFew, Unfinished, suggest
+from ckptbuild.runs import steps
+from ckptbuild.runs.member import Member, Source
+from ckptbuild.storage import globs
+from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.memo import Memo
+
+_DEPTH = 5
+_DIGITS = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
+# A file that is being downloaded, or written under a name that it will not keep.
+_TEMPORARY = re.compile(r".*(\.(tmp|temp|part|partial|incomplete|crdownload)|~|_temp(_[0-9a-f]+)?)$|tmp-checkpoint-")
+
+
+def family(entry: Entry) -> str:
+    """The name without its numbers, which the checkpoints of one run share."""
+    return _DIGITS.sub("#", entry.name)
+
+
+class Finder:
+    def __init__(self, root: str, source: Source, memo: Memo, is_own: Callable[[Entry], bool]) -> None:
+        self.root = root
+        self.source = source
+        self.memo = memo
+        self.is_own = is_own
+
+    def members(self, path: str) -> list[Member]:
+        """What one path of the source stands for: at least one checkpoint, in no particular order."""
+        entry = _as_prefix(Entry.at(self.root, path))
+        if globs.is_pattern(path) and not entry.exists() and not entry.plus(".index").exists():
+            found = self._among(globs.expand(self.root, path), _DEPTH)
+            if not found:
+                raise TooFew(f"no checkpoint matches {path}; check the pattern, which is relative to the manifest")
+        elif self._format(entry) and not self._is_run(entry):
+            return [Member(entry, self.source, self.memo, outright=True)]
+        elif entry.is_folder():
+            if not (found := self._inside(entry, _DEPTH)):
+                raise TooFew(f"{entry}: this folder holds no checkpoint; check the path")
+        elif entry.exists():
+            raise BadFile(f"{entry}: not a checkpoint in any format that ckptbuild reads; check the path")
+        else:
+            beside = entry.afresh().parent.names()
+            raise TooFew(
+                f"{entry}: no such file or folder; {suggest(entry.name, beside) if beside else 'check the path'}"
+            )
+        paths = {entry.path: entry for entry in found}
+        outermost = (entry for path, entry in paths.items() if os.path.dirname(path) not in paths)
+        return [Member(entry, self.source, self.memo) for entry in outermost]
+
+    def _format(self, entry: Entry) -> str:
+        try:
+            return self.memo.recall("format", entry, formats.identify)
+        except (Unfinished, InputChanged):  # it vanished, or is growing
+            return ""
+
+    def _is_run(self, entry: Entry) -> bool:
+        """A model's folder may also be the run that made it."""
+        if not entry.is_folder() or steps.has_label(entry.name):
+            return False
+        children = (
+            entry / name for name in entry.names() if steps.has_label(name) and not name.startswith("global_step")
+        )
+        return any(self._format(child.afresh()) for child in children)
+
+    def _inside(self, folder: Entry, depth: int) -> list[Entry]:
+        names = [name for name in folder.names() if not name.startswith(".")]
+        if self._format(folder):  # leave the final model's own files alone
+            names = [name for name in names if steps.has_label(name)]
+        return self._among(((folder / name).afresh() for name in names), depth - 1, scanning=True)
+
+    def _among(self, entries: Iterable[Entry], depth: int, *, scanning: bool = False) -> list[Entry]:
+        found: list[Entry] = []
+        rest: list[Entry] = []
+        for entry in map(_as_prefix, entries):
+            if not self.is_own(entry) and not _TEMPORARY.match(entry.name):
+                (found if self._format(entry) and not self._is_run(entry) else rest).append(entry)
+        numbered = {name for name in map(family, found) if "#" in name} if rest else set()
+        return [*found, *self._below(rest, numbered, depth, scanning)]
+
+    def _below(self, entries: list[Entry], numbered: set[str], depth: int, scanning: bool) -> Iterator[Entry]:
+        for entry in entries:
+            # Beside numbered checkpoints, a folder with no number holds something else: logs, samples, an export.
+            aside = scanning and bool(numbered) and "#" not in family(entry)
+            inner = self._inside(entry, depth) if entry.is_folder() and depth and not aside else []
+            yield from inner
+            if not inner and family(entry) in numbered and entry.exists():
+                yield entry  # named like its peers, so it is one of them: damaged, or only just begun
+
+
+def _as_prefix(entry: Entry) -> Entry:
+    """A TensorFlow checkpoint goes by the prefix of its files."""
+    if entry.path.endswith(".index") and entry.is_file():
+        return Entry(entry.path.removesuffix(".index"), entry.label.removesuffix(".index"))
+    return entry
