@@ -112,7 +112,7 @@ def test_files_that_are_only_parts_are_not_checkpoints(project):
     save(project / "model", [("w", "", [1.0])])
     (project / "model.index.tempstate123").write_bytes((project / "model.index").read_bytes())
     project.write("search.index", "not a table")
-    for name in (f"model{DATA}", "model.index.tempstate123", "search.index", "absent"):
+    for name in (f"model{DATA}", "model.index.tempstate123", "search.index", "search", "absent"):
         assert formats.identify(Entry(str(project / name))) == ""
 
 

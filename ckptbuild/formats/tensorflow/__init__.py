@@ -14,7 +14,7 @@ from ckptbuild.formats import flat
 from ckptbuild.formats.tensorflow import bundle, objects, opaque, roles, table, v1, wire
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
-from ckptbuild.tensors.checkpoint import Checkpoint
+from ckptbuild.tensors.checkpoint import Checkpoint, Role
 from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.layout import Laid, Layout
 from ckptbuild.tensors.sources import Stored
@@ -22,6 +22,7 @@ from ckptbuild.tensors.tensor import Tensor
 
 PREFIX = "model.ckpt"
 _META = ".meta"
+_COUNTS = ("/iter", "/iterations", "/_iterations")
 _SHARDS = range(1, 17)  # the counts that are tried where nothing states one, since the folder is never listed
 _V1_SHARD = re.compile(r"-(\d{5})-of-(\d{5})$")
 _V1_HEAD = re.compile(rb"\0\0([\x80-\xff]{0,4}[\0-\x7f]\n){3}")  # the key '', then three messages, one in another
@@ -35,11 +36,11 @@ class Native(NamedTuple):
 
 def recognise(entry: Entry, head: bytes) -> bool:
     if not entry.exists():
-        return entry.plus(".index").is_file() or _has_data(entry) or _first_v1_shard(entry) is not None
+        return _is_bundle(entry) or _first_v1_shard(entry) is not None
     if not entry.is_file() or _PART.search(entry.name):
         return False
     if entry.name.endswith(".index"):
-        return table.is_table(entry.open()) or _has_data(_without(entry, ".index"))
+        return _is_bundle(_without(entry, ".index"))
     if (shard := _V1_SHARD.search(entry.name)) and int(shard[1]):
         return False  # the first stands for them all
     return bool(_V1_HEAD.match(head)) or table.is_table(entry.open())
@@ -49,7 +50,10 @@ def _without(entry: Entry, suffix: str) -> Entry:
     return Entry(entry.path.removesuffix(suffix), entry.label.removesuffix(suffix), entry.seen)
 
 
-def _has_data(prefix: Entry) -> bool:
+def _is_bundle(prefix: Entry) -> bool:
+    """Either half will do, so that `read` can name the half that is missing or cut short."""
+    if (index := prefix.plus(".index")).is_file() and table.is_table(index.open()):
+        return True
     return any(prefix.plus(bundle.shard_suffix(0, count)).is_file() for count in _SHARDS)
 
 
@@ -82,8 +86,9 @@ def of_tensors(label: str, tensors: dict[str, Tensor]) -> Checkpoint:
     graph = objects.parse(opaque.strings_of(tensors.pop(objects.KEY))[0]) if objects.KEY in tensors else None
     items = roles.by_graph(tensors, graph) if graph else roles.by_name(tensors)
     scalars = flat.scalars({item.name: item.tensor for item in items.values()})
-    # Keras keeps the count that it calls `iterations` in a private attribute.
-    steps = {name.replace("/_iterations", "/iterations"): scalars[name] for name in scalars if "/_iterations" in name}
+    # Keras counts the steps in its optimizer, wherever that hangs and whatever this version calls the count.
+    counts = [item for item in items.values() if item.role is Role.OPTIMIZER and item.name.endswith(_COUNTS)]
+    steps = {"optimizer/iterations": counts[0].tensor} if counts else {}
     return Checkpoint(
         label,
         "tf_checkpoint",
