@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from ckptbuild import limits, progress
 from ckptbuild.errors import BadFile, Unfinished, require
-from ckptbuild.storage.entries import Entry, is_url
+from ckptbuild.storage.entries import Entry, is_url, verify
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import layout
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
@@ -138,7 +138,7 @@ class _Item:
         try:
             yield
         except ValueError as error:
-            self.folder.verify()
+            verify([self.folder])
             fact = str(error).split(" [")[0].replace(self.path + "/", "")[:300]
             raise kind(
                 f"{self.folder}: '{name}' is incomplete or damaged ({fact}); copy it again, or leave it out"

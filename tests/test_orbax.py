@@ -1,0 +1,174 @@
+"""Orbax runs become safetensors files that hold the average of what Orbax restores."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+from flax.traverse_util import flatten_dict
+from safetensors.flax import load_file
+
+LOSSES = {10: 0.4, 20: 0.1, 30: 0.2, 40: 0.3}
+
+
+def bits(tensors):
+    return {name: (array.dtype, array.shape, np.asarray(array).tobytes()) for name, array in tensors.items()}
+
+
+def mean(trees):
+    """The formula of an average, under dotted names."""
+
+    def combine(*terms):
+        total = sum(np.asarray(term).astype("float64") for term in terms)
+        return (total / len(terms)).astype("float32").astype(terms[-1].dtype)
+
+    return flatten_dict(jax.tree.map(combine, *trees), sep=".")
+
+
+def restored(project, *steps):
+    return [{"params": ocp.StandardCheckpointer().restore(project / f"run/{s}/default")["params"]} for s in steps]
+
+
+def average(project, options=""):
+    project.manifest(f"sources: {{run: run}}\naverages: {{mean: {{from: run, {options}}}}}")
+    assert project.build()["mean"]["output"] == "build/mean.safetensors"
+    return load_file(project / "build/mean.safetensors")
+
+
+def exported(project, path):
+    project.run("export", path, "-o", "out.safetensors")
+    return load_file(project / "out.safetensors")
+
+
+def save(path, tree, chunk_bytes=None, **storage):
+    options = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=chunk_bytes), tree)
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**storage)).save(path, ocp.args.PyTreeSave(tree, save_args=options))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("orbax")
+    model, inputs = linen.Sequential([linen.Dense(3), linen.Dense(2)]), jax.random.normal(jax.random.key(0), (8, 4))
+    params = model.init(jax.random.key(1), inputs)["params"]
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adamw(0.1))
+    gradient = jax.jit(jax.grad(lambda params: (model.apply({"params": params}, inputs) ** 2).mean()))
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"], best_mode="min")
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        for step, loss in LOSSES.items():
+            state = state.apply_gradients(grads=gradient(state.params))
+            manager.save(step, args=ocp.args.StandardSave(state), metrics={"loss": loss})
+    return folder
+
+
+@pytest.fixture
+def run(project, trained):
+    return shutil.copytree(trained, project / "run")
+
+
+def test_a_managed_run_is_averaged(project, run):
+    assert bits(average(project, "last: 3")) == bits(mean(restored(project, 20, 30, 40)))
+
+
+def test_best_reads_the_metrics_that_the_manager_saved(project, run):
+    result = average(project, "best: {count: 2, metric: loss, mode: min}")
+    assert bits(result) == bits(mean(restored(project, 20, 30)))
+
+
+def test_an_item_folder_is_a_checkpoint_too(project, run):
+    assert bits(exported(project, "run/20/default")) == bits(mean(restored(project, 20)))
+
+
+@pytest.mark.parametrize("sign", ["name", "commit"])
+def test_an_unfinished_step_is_left_out(project, run, sign):
+    newest = run / "40"
+    if sign == "name":
+        newest = newest.rename(run / "40.orbax-checkpoint-tmp")
+    else:
+        metadata = json.loads((newest / "_CHECKPOINT_METADATA").read_text())
+        (newest / "_CHECKPOINT_METADATA").write_text(json.dumps({**metadata, "commit_timestamp_nsecs": None}))
+    assert bits(average(project, "last: 2")) == bits(mean(restored(project, 20, 30)))
+    assert "has not finished" in project.run("export", newest, "-o", "out.safetensors", code=1).err
+
+
+@pytest.mark.parametrize("use_ocdbt", [True, False])
+@pytest.mark.parametrize("use_zarr3", [True, False])
+@pytest.mark.parametrize("chunk_bytes", [None, 100_000])
+def test_every_storage_is_read(project, use_ocdbt, use_zarr3, chunk_bytes):
+    random = np.random.default_rng(0)
+    trees = [
+        {
+            "wide": jnp.asarray(random.normal(size=(600, 500)), "float32"),
+            "block/0": {"half": jnp.asarray(random.normal(size=5), "bfloat16"), "zeros": jnp.zeros(3)},
+            "temperature": jnp.float32(random.normal()),
+        }
+        for _ in range(2)
+    ]
+    for step, tree in enumerate(trees):
+        save(project.path(f"run/{step}"), tree, chunk_bytes, use_ocdbt=use_ocdbt, use_zarr3=use_zarr3)
+    assert bits(average(project)) == bits(mean(trees))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam(optax.linear_schedule(1, 0, 5)),
+        optax.sgd(0.1, momentum=0.9),
+        optax.adafactor(0.1, min_dim_size_to_factor=2),
+        optax.adagrad(0.1),
+        optax.rmsprop(0.1, centered=True),
+        optax.lion(0.1),
+        optax.MultiSteps(optax.adam(0.1), 2),
+        optax.inject_hyperparams(optax.adam)(0.1),
+        optax.multi_transform({"all": optax.adam(0.1)}, {"mu": "all", "attention": "all"}),
+    ],
+)
+def test_optimizers_are_told_by_structure(project, optimizer):
+    params = {"mu": {"kernel": jnp.ones((2, 3))}, "attention": {"v": jnp.ones(2)}}
+    weights = {"params": params, "ema_params": params, "batch_stats": {"mean": jnp.ones(2)}}
+    rest = {"solver": optimizer.init(params), "step": 3, "best": jnp.float32(1), "rng": jax.random.key(0), "tag": "a"}
+    save(project / "saved", {**weights, **rest})
+    assert bits(exported(project, "saved")) == bits(mean([weights]))
+
+
+def test_the_items_of_a_step_are_told_apart(project):
+    model = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.1, rngs=nnx.Rngs(1)))
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    items = {"model": ocp.args.StandardSave(nnx.state(model)), "optimizer": ocp.args.StandardSave(nnx.state(optimizer))}
+    with ocp.CheckpointManager(project / "run") as manager:
+        manager.save(1, args=ocp.args.Composite(**items, config=ocp.args.JsonSave({"width": 3})))
+    linear = model.layers[0]
+    expected = {"model.layers.0.kernel.value": linear.kernel[...], "model.layers.0.bias.value": linear.bias[...]}
+    assert bits(exported(project, "run")) == bits(expected)
+    shutil.rmtree(project / "run/1/model")
+    assert "model/_METADATA: this file is missing" in project.run("export", "run/1", "-o", "x.npz", code=1).err
+
+
+def test_a_chunk_that_changes_rebuilds(project):
+    for path, value in (("run/1", 1), ("run/2", 3), ("other", 7)):
+        save(project.path(path), {"w": jnp.full(2, value, "float32")}, use_ocdbt=False)
+    assert average(project)["w"].tolist() == [2, 2]
+    (project / "run/1/w/0").write_bytes((project / "other/w/0").read_bytes())
+    assert average(project)["w"].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("use_ocdbt", [True, False])
+@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:999])])
+def test_lost_data_is_an_error_and_never_zeros(project, use_ocdbt, harm):
+    save(project / "saved", {"w": jax.random.normal(jax.random.key(0), (5000,))}, use_ocdbt=use_ocdbt)
+    harm(max((path for path in (project / "saved").rglob("*") if path.is_file()), key=lambda p: p.stat().st_size))
+    error = project.run("export", "saved", "-o", "out.safetensors", code=1).err
+    assert "saved: 'w' is incomplete or damaged" in error
+
+
+def test_a_name_cannot_lead_out_of_the_folder(project):
+    for name in ("saved", "other"):
+        save(project / name, {"w": jnp.ones(2)}, use_ocdbt=False)
+    listing = project / "saved/_METADATA"
+    listing.write_text(listing.read_text().replace('"key": "w"', '"key": "../other/w"'))
+    assert "not inside its folder" in project.run("export", "saved", "-o", "out.safetensors", code=1).err
