@@ -84,7 +84,7 @@ def _declaration(
                 else suggest(other, meanings.keys() - {name})
             )
             raise document.error((*one.path, "from"), f"there is no source or target '{other}'; {remedy}")
-    mentioned = [*listed(one.options.get("from")), *listed(one.options.get("needs"))]
+    mentioned = [other for key in ("from", "needs", "gin", "meta") for other in listed(one.options.get(key))]
     for key, own in SCRIPTS.items():
         if isinstance(script := one.options.get(key), Script):
             mentioned += (other for other in script.references() if other != own)

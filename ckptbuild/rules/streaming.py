@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ckptbuild.rules.actions.work import Work
 
 # The keys that decide which of an input's tensors are read.
-_READING = ("copy", "optimizer", "include", "exclude", "unwrap", "format")
+_READING = ("copy", "optimizer", "include", "exclude", "unwrap", "format", "variables", "meta", "graph")
 
 
 def format_by_suffix(output: str) -> str:
