@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ckptbuild import progress
+from ckptbuild import limits, progress
 from ckptbuild.errors import Error, listing
 from ckptbuild.formats.tfjs import MANIFEST
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -15,7 +15,6 @@ from ckptbuild.tensors.sums import Casts
 from ckptbuild.tensors.tensor import Tensor
 
 _SHARD_SIZE = 4 << 20
-_MOST_SHARDS = 100_000
 _INT32 = DTYPES["int32"]
 _TYPES = {"float": FLOAT32, "complex": DTYPES["complex64"], "int": _INT32, "bool": DTYPES["bool"]}
 
@@ -27,8 +26,8 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
 
     size = options.get("shard_size") or _SHARD_SIZE
     count = -(-sum(tensor.nbytes for tensor in stored.values()) // size)
-    if count > _MOST_SHARDS:
-        raise Error(f"{count:,} shards is past the limit of {_MOST_SHARDS:,}; raise 'shard_size', which is {size:,} B")
+    if count > limits.SHARDS:
+        raise Error(f"{count:,} shards is past the limit of {limits.SHARDS:,}; raise 'shard_size', which is {size:,} B")
     paths = [f"group1-shard{index + 1}of{count}.bin" for index in range(count)]
 
     def manifest() -> bytes:
