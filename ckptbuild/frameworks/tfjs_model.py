@@ -1,11 +1,12 @@
 """Converts a SavedModel to a TF.js graph model with tensorflowjs, and runs the two side by side.
 
-Run as `python -P tfjs_model.py REQUEST.json RESULT.json`, in the project's folder.
+The request has `input`, `output` and `options`.
 """
 
 import importlib
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,12 @@ import types
 from pathlib import Path
 from typing import Any
 
+__package__ = __name__
+__path__ = [os.path.dirname(__file__)]
+
+from . import protocol
+from .protocol import Failure, Fields, line
+
 # How far a prediction may be from TensorFlow's, as a share of the output's largest value.
 _TOLERANCE = {None: 1e-3, "uint16": 1e-2, "float16": 2e-2, "uint8": 0.2}
 _BATCH = 2
@@ -22,23 +29,14 @@ _SIZES = (8, 32, 64, 224)  # tried in turn for the other dimensions that a signa
 _TRIALS = 3
 
 
-class Failure(Exception):
-    """An error for the user, in one line."""
-
-
 class Unchecked(Exception):
     """Why the two models cannot be compared."""
-
-
-def _line(error: object) -> str:
-    return " ".join(str(error).split())[:300]
 
 
 def _converter() -> Any:
     """tensorflowjs's SavedModel converter, without the JAX, TF Hub and decision forests that its package imports."""
     for name in ("tensorflowjs", "tensorflow"):
-        if not importlib.util.find_spec(name):
-            raise Failure(f"this needs {name}; in ckptbuild's folder, run: pip install '.[tfjs]'")
+        protocol.require(name, "tfjs")
     for name in ("tensorflowjs", "tensorflowjs.converters"):
         spec = importlib.util.find_spec(name)
         assert spec
@@ -142,7 +140,7 @@ def _run_node(function: Any, trials: list[list[Any]], folder: Path, document: di
     if "absent" in answer:
         raise Unchecked("Node does not find TF.js; in the project's folder, run: npm install @tensorflow/tfjs")
     if "error" in answer:
-        raise Failure(f"the converted model fails in TF.js ({_line(answer['error'])}); replace the layer at fault")
+        raise Failure(f"the converted model fails in TF.js ({line(answer['error'])}); replace the layer at fault")
     return answer["predictions"]
 
 
@@ -194,7 +192,8 @@ def _check(function: Any, folder: Path, document: dict[str, Any], form: str | No
     return max(distances)
 
 
-def convert(source: str, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+def convert(request: Fields) -> Fields:
+    source, folder, options = request["input"], Path(request["output"]), request["options"]
     converter, form = _converter(), options.get("quantize")
     import tensorflow as tf
 
@@ -225,17 +224,5 @@ def convert(source: str, folder: Path, options: dict[str, Any]) -> dict[str, Any
     return {"notices": notices, "inputs": [], "details": details}
 
 
-def main() -> None:
-    request = json.loads(Path(sys.argv[1]).read_bytes())
-    try:
-        result = convert(request["input"], Path(request["output"]), request["options"])
-    except Failure as error:
-        result = {"error": str(error)}
-    except Exception as error:
-        traceback.print_exc()
-        result = {"error": f"tensorflowjs cannot convert the SavedModel: {_line(error)}"}
-    Path(sys.argv[2]).write_text(json.dumps(result))
-
-
 if __name__ == "__main__":
-    main()
+    protocol.answer(convert, lambda error: f"tensorflowjs cannot convert the SavedModel: {line(error)}")

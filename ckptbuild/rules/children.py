@@ -31,7 +31,7 @@ def shell(context: Context, command: str) -> str:
     code, printed, log = _run(context, [bash, "-e", "-o", "pipefail", "-c", command])
     if code:
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        raise Error(f"the command {how}{log}")
+        raise Error(f"the command {how}" + (log and f":{log}"))
     return printed
 
 
@@ -47,11 +47,11 @@ def framework(context: Context, script: str, options: Mapping[str, Any], **reque
         with open(asked, "w", encoding="utf-8") as file:
             json.dump({"options": dict(options), **request}, file)
         code, _, log = _run(context, [python, "-P", path, asked, answered])
-        result: dict[str, Any] = {"error": f"{os.path.basename(python)} ended with code {code}{log}"}
+        result: dict[str, Any] = {"error": f"{os.path.basename(python)} ended with code {code}"}
         with suppress(FileNotFoundError, ValueError), open(answered, "rb") as answer:
             result = json.load(answer)
     if "error" in result:
-        raise Error(result["error"])
+        raise Error(result["error"] + log)
     for text in result.get("notices", []):
         progress.notice(text)
     progress.current().details.update(result.get("details", {}))
@@ -79,7 +79,7 @@ def _run(context: Context, arguments: Sequence[str]) -> tuple[int, str, str]:
     if context.settings.verbose and lines:
         progress.notice("it printed:" + "".join(f"\n    {line}" for line in lines))
     shown = [] if context.settings.verbose else lines[-_TAIL_LINES:]
-    return child.returncode, printed, (":" if shown else "") + "".join(f"\n    {line}" for line in shown)
+    return child.returncode, printed, "".join(f"\n    {line}" for line in shown)
 
 
 @contextmanager

@@ -84,8 +84,10 @@ class Export(Streaming):
                 work = self.work(context, [member], self.written_as, self._variables(context, member, plan, staged))
                 self.run(context, [member], work, staged)
 
-        files = [*listed(self.options.get("gin")), *listed(self._meta(member))]
-        plan = Plan(self.outputs[0], summary, action, [item], self.needs(context, files))
+        needs = self.needs(context, listed(self.options.get("gin")))
+        if meta := self._meta(context, member):  # it may lie in an average, and `needs` passes over outputs
+            needs.append(self._files(context, meta))
+        plan = Plan(self.outputs[0], summary, action, [item], needs)
         return plan
 
     def work(
@@ -96,27 +98,35 @@ class Export(Streaming):
         kind = Converting if written_as in CONVERTED else Exporting
         return kind(self.settings(), written_as, [self.keys(member) for member in members], variables)
 
-    def _meta(self, member: Member) -> str | None:
+    def _named(self, context: Context, key: str) -> list[Entry]:
+        """The files that a key gives, each by its path or by the target that writes it."""
+        paths = []
+        for name in listed(self.options.get(key)):
+            targets = self.names.get(name)
+            paths += [context.outputs[target] for target in targets] if isinstance(targets, list) else [name]
+        return [Entry.at(self.root, path) for path in paths]
+
+    def _meta(self, context: Context, member: Member) -> Entry | None:
         """The file that lists a TF1 checkpoint's variables, where they are asked for."""
         if "graph" in self.options or not self.options.keys() & {"variables", "meta"}:
             return None
-        path = str(self.options.get("meta") or f"{member.entry.path}.meta")
-        if not (entry := Entry.at(self.root, path)).is_file():
+        entry = next(iter(self._named(context, "meta")), member.entry.plus(".meta").afresh())
+        if not entry.is_file():
             raise Error(f"{entry}: no such file; say where the variables are listed with 'meta' or 'graph'")
-        return path
+        return entry
 
     def _variables(self, context: Context, member: Member, plan: Plan, staged: str) -> list[str] | None:
-        path = self._meta(member)
+        meta = self._meta(context, member)
         if "graph" in self.options:
             from ckptbuild.rules import children
 
-            path = f"{staged}.meta"
-            plan.discovered += children.framework(context, "meta_graph", self.settings(), output=path)
-        if path is None:
+            meta = Entry(f"{staged}.meta", self.options["graph"])
+            plan.discovered += children.framework(context, "meta_graph", self.settings(), output=meta.path)
+        if meta is None:
             return None
         from ckptbuild.formats.tensorflow.meta import variable_names
 
-        return variable_names(Entry.at(self.root, path), self.options.get("variables", "model"))
+        return variable_names(meta, self.options.get("variables", "model"))
 
     def _convert(self, context: Context, member: Member, staged: str) -> list[str]:
         from ckptbuild.rules import children
@@ -131,4 +141,6 @@ class Export(Streaming):
                 f"the format {self.format} is made from a local {called}, which {member.entry} is not; change 'from'"
             )
         request = {"input": member.entry.path, "label": member.entry.label, "output": staged}
-        return children.framework(context, self.format, self.settings(), **request)
+        options = self.settings() | {"gin": [file.label for file in self._named(context, "gin")]}
+        options["bindings"] = listed(options.get("bindings"))
+        return children.framework(context, self.format, options, **request)

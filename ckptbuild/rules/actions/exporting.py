@@ -1,7 +1,7 @@
 """An export: the weights alone, under flat names."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptbuild import formats
@@ -30,7 +30,7 @@ class Exporting(Work):
 
     def _structural(self, checkpoint: Checkpoint, chosen: Collection[str]) -> list[str] | None:
         """None for a flat export. A TF2 checkpoint keeps its keys instead, and these beside its weights."""
-        if not checkpoint.format == self.format == "tf_checkpoint":
+        if self.format != "tf_checkpoint":
             return None
         keys: list[str] | None = formats.module_of(self.format).structural_keys(checkpoint, chosen)
         return keys
@@ -84,7 +84,7 @@ class Exporting(Work):
             raise Error("a TF2 checkpoint's keys belong to its object graph, and cannot be renamed; remove 'rename'")
         slim = checkpoint if options.get("optimizer") == "keep" else checkpoint.without_optimizer()
         kept = {key: checkpoint.items[key] for key in structural} | items
-        return formats.layout(self.format, slim.with_items(kept), options)
+        return formats.layout(self.format, replace(slim.with_items(kept), format=self.format), options)
 
 
 def flat(checkpoint: Checkpoint, items: Mapping[str, Item], name: str, options: Mapping[str, Any]) -> Layout:
