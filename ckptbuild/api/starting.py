@@ -48,7 +48,7 @@ def _only_run() -> str:
         folder = member.entry if member.outright else member.entry.parent
         while steps.has_label(os.path.basename(folder.label)):  # such as checkpoint-500/, around one file
             folder = folder.parent
-        folders.add(folder.label)
+        folders.add((scoring.lightning_folder(member) or folder).label)
     if len(folders) > 1:
         raise UsageError(f"there are checkpoints in {listing(sorted(folders))}; name one run: ckptbuild init RUN")
     return folders.pop()
@@ -63,7 +63,7 @@ def _lines(run: Run, root: str) -> Iterator[str]:
     sound = [member for member in members if not member.fault()]
     for fault in filter(None, (*map(Member.fault, members), _mismatch(sound[-_LAST:]))):
         notice(f"a build may fail: {fault}")
-    scores = scoring.find(run, sound) if ordered else []
+    scores = scoring.find(run.root, run.entry, sound) if ordered else []
 
     yield "# 'ckptbuild' builds what is stale, and 'ckptbuild status' says what is. Paths are relative to this file."
     yield ""

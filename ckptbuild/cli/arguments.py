@@ -117,7 +117,7 @@ def _graph(parser: Parser) -> None:
 
 
 def _report(parser: Parser) -> None:
-    parser.add_argument("-o", "--output", default="ckptbuild-report.html", help="default: %(default)s")
+    parser.add_argument("-o", "--output", metavar="FILE", default="ckptbuild-report.html", help="default: %(default)s")
 
 
 def _prune(parser: Parser) -> None:
@@ -128,7 +128,7 @@ def _prune(parser: Parser) -> None:
 
 
 def _completion(parser: Parser) -> None:
-    parser.add_argument("shell", choices=("bash", "zsh", "tcsh"))
+    parser.add_argument("shell", choices=("bash", "zsh", "targets"), help="'targets' lists names, for the scripts")
 
 
 class Command(NamedTuple):

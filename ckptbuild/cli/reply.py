@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+URGENCY = ("failed", "skipped", "stale", "built", "restored", "fresh")  # what a long list shows first
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -16,6 +17,19 @@ class Reply(NamedTuple):
 def printable(text: str) -> str:
     """Names come from users' files, and must not steer the terminal."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def clipped(text: str, most: int) -> str:
+    """Without its middle, since names tend to differ at the end."""
+    return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[-(most // 2) :]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def size_text(size: float) -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from ckptbuild.api import scoring
 from ckptbuild.api.checkpoints import CheckpointFile
 from ckptbuild.api.runs import Run
-from ckptbuild.cli.reply import Reply, size_text, table
+from ckptbuild.cli.reply import Reply, counted, size_text, table
 from ckptbuild.errors import listing
 from ckptbuild.tensors.checkpoint import Role
 
@@ -32,7 +32,7 @@ def _checkpoint(checkpoint: CheckpointFile) -> Reply:
     for role in Role:
         if own := [info for info in tensors.values() if info.role == role]:
             values, size = sum(math.prod(info.shape) for info in own), sum(info.size for info in own)
-            head.append([role, f"{_counted(len(own), 'tensor')}, {_counted(values, 'value')}, {size_text(size)}"])
+            head.append([role, f"{counted(len(own), 'tensor')}, {counted(values, 'value')}, {size_text(size)}"])
     rows = [[name, i.role, i.dtype, str(list(i.shape)), size_text(i.size)] for name, i in tensors.items()]
     return Reply(data, f"{table(head)}\n\n{table([['name', 'role', 'dtype', 'shape', 'size'], *rows])}")
 
@@ -40,7 +40,7 @@ def _checkpoint(checkpoint: CheckpointFile) -> Reply:
 def _run(found: Run) -> Reply:
     standings = found.standings()
     ready = [member for member, state, _ in standings if state == "ready"]
-    scores = scoring.find(found, ready)
+    scores = scoring.find(found.root, found.entry, ready)
     checkpoints, rows = [], []
     for member, state, problem in standings:
         facts = None if problem else member.facts()
@@ -56,12 +56,8 @@ def _run(found: Run) -> Reply:
     unit = "epoch" if ready and ready[-1].basis == "epoch" else "step"
     header = ["checkpoint", unit, *(score.name for score in scores[:_COLUMNS]), ""]
     formats = listing(dict.fromkeys(member.facts()["format"] for member in ready))
-    tally = [_counted(len(ready), "checkpoint") + (f" ({formats})" if formats else "")]
+    tally = [counted(len(ready), "checkpoint") + (f" ({formats})" if formats else "")]
     tally += (f"{count} {state}" for state, count in Counter(s.state for s in standings).items() if state != "ready")
     tally += dict.fromkeys(f"scores from {score.file}" for score in scores[:_COLUMNS] if score.file)
     data = {"kind": "run", "path": found.entry.label, "checkpoints": checkpoints}
     return Reply(data, f"{table([header, *rows])}\n{', '.join(tally)}")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

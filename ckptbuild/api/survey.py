@@ -1,0 +1,227 @@
+"""What there is to know about a project, for its report. It builds nothing, and draws nothing."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ckptbuild.api import builds, scoring
+from ckptbuild.api.gauge import Gauge
+from ckptbuild.api.outline import Node, outline
+from ckptbuild.api.redaction import Redaction
+from ckptbuild.engine import staleness
+from ckptbuild.engine.outcome import Listener, Outcome
+from ckptbuild.engine.target import Settings
+from ckptbuild.engine.workspace import Workspace
+from ckptbuild.errors import Error
+from ckptbuild.manifest.load import Manifest
+from ckptbuild.rules.base import Rule, listed
+from ckptbuild.runs import order, scores
+from ckptbuild.runs.find import Finder
+from ckptbuild.runs.member import Member, Source
+from ckptbuild.storage import globs
+from ckptbuild.storage.entries import Entry
+
+# Measuring reads checkpoints, so only this many are looked at closely.
+MOST_AVERAGES = 24
+MOST_CURVES = 12
+
+
+@dataclass
+class Point:
+    """A checkpoint, in a source or as a target's input."""
+
+    path: str
+    step: int | None
+    score: float | None = None
+    weight: float | None = None
+    distance: float | None = None  # from the average, as a share of the average's norm
+    absence: str = ""  # why it could not be read
+
+
+class Trial(NamedTuple):
+    inputs: list[str]
+    score: float | None
+    kept: bool
+
+
+@dataclass
+class Standing:
+    """A target's state, and what the lock says of its output. One that was never built has its plan instead."""
+
+    name: str
+    state: str
+    summary: str
+    output: str
+    size: int | None
+    messages: list[str]
+    inputs: list[Point]
+    trials: list[Trial]
+    quantization: tuple[float, str] | None  # the worst error, and its tensor
+    prediction_error: float | None
+    unmeasured: str = ""  # why no input has a distance
+
+
+@dataclass
+class Curve:
+    source: str
+    metric: str
+    basis: str  # what its steps count
+    points: list[Point]  # also those that were chosen and are gone
+    choices: dict[str, dict[int, float | None]]  # each target's weights, by point
+
+
+class Survey(NamedTuple):
+    title: str
+    nodes: list[Node]
+    targets: dict[str, Standing]
+    curves: list[Curve]
+    averages: list[Standing]  # those that were looked at closely
+
+
+def survey(manifest: Manifest, names: Sequence[str]) -> Survey:
+    """Its text is fit to publish."""
+    surveyor = _Surveyor(manifest)
+    outcomes = builds.run(manifest, names, Settings(dry_run=True), Listener())
+    targets = {outcome.name: surveyor.standing(outcome) for outcome in outcomes}
+    nodes = outline(manifest, names)
+    sources = [node.name for node in nodes if node.kind == "source"][:MOST_CURVES]
+    curves = [curve for source in sources for curve in surveyor.curves(source, targets)]
+    averages = [node.name for node in nodes if node.kind == "average" and len(targets[node.name].inputs) > 1]
+    averages = sorted(fairly(averages)[:MOST_AVERAGES], key=averages.index)
+    for name in averages:
+        surveyor.measure(targets[name])
+    for points in (*(target.inputs for target in targets.values()), *(curve.points for curve in curves)):
+        for point in points:  # last, since the paths were needed to find the files
+            point.path = surveyor.redact(point.path)
+    title = surveyor.redact(os.path.basename(manifest.home.root))
+    return Survey(title, nodes, targets, curves, [targets[name] for name in averages])
+
+
+def fairly(names: Sequence[str]) -> list[str]:
+    """In an order whose start is a fair sample: no matrix has a second target before each has its first."""
+    seen: Counter[str] = Counter()
+
+    def turn(name: str) -> int:
+        seen[stem := name.partition("@")[0]] += 1
+        return seen[stem]
+
+    return sorted(names, key=turn)
+
+
+def _metric(rule: Rule) -> str:
+    return str(rule.options.get("best", {}).get("metric", ""))
+
+
+class _Surveyor:
+    def __init__(self, manifest: Manifest) -> None:
+        self.rules = manifest.targets
+        self.workspace = Workspace(manifest.home, manifest.targets)
+        self.redact = Redaction(manifest.home.root, manifest.targets.values())
+        self.found: dict[str, dict[str, Member]] = {}
+
+    def standing(self, outcome: Outcome) -> Standing:
+        redact, private = self.redact, self.rules[outcome.name].private
+        record = self.workspace.lock.targets.get(outcome.name)
+        rows = outcome.inputs
+        if record and (outcome.state != "fresh" or "trials" in outcome.details):
+            rows = [row | {"path": private(row["path"])} for row in record["inputs"]]
+        details: dict[str, Any] = record.get("details", {}) if record else {}
+        worst = details.get("quantization")
+        return Standing(
+            outcome.name,
+            outcome.state,
+            redact(record["summary"] if record else outcome.summary),
+            redact(record["output"] if record else outcome.output or ""),
+            record["size"] if record else None,
+            [redact(text) for text in (outcome.error, *outcome.reasons, *outcome.notices) if text],
+            [Point(row["path"], row.get("step"), row.get("score"), row.get("weight")) for row in rows],
+            [
+                Trial([redact(private(path)) for path in t["inputs"]], t["score"], t["kept"])
+                for t in details.get("trials", [])
+            ],
+            (worst["worst_error"], redact(worst["tensor"])) if worst else None,
+            details.get("prediction_error"),
+        )
+
+    def members(self, rule: Rule, name: str) -> dict[str, Member]:
+        """A source's checkpoints by path. The state of its targets already says why there are none."""
+        if name not in self.found:
+            self.found[name], workspace = {}, self.workspace
+            if isinstance(source := rule.names[name], Source):
+                with suppress(Error, OSError):
+                    finder = Finder(workspace.root, source, workspace.memo, workspace.is_own)
+                    self.found[name] = {member.entry.label: member for member in order.members(finder, ordered=False)}
+        return self.found[name]
+
+    def curves(self, source: str, targets: dict[str, Standing]) -> Iterator[Curve]:
+        """One for each metric that a target selects by. The other targets join the first."""
+        users: dict[str, list[Rule]] = {}
+        rules = [self.rules[name] for name in targets if source in listed(self.rules[name].options.get("from"))]
+        first = next(filter(None, map(_metric, rules)), "")
+        for rule in rules:
+            users.setdefault(_metric(rule) or first, []).append(rule)
+        for metric, group in users.items():
+            curve = self.curve(source, metric, {rule: targets[rule.name].inputs for rule in group})
+            if len(curve.points) > 1:
+                yield curve
+
+    def curve(self, source: str, metric: str, taken: dict[Rule, list[Point]]) -> Curve:
+        members = self.members(next(iter(taken)), source)
+        metric, values = self.scores([member for member in members.values() if not member.fault()], metric)
+        points = {path: Point(path, member.step, values.get(member)) for path, member in members.items()}
+        for rule, inputs in taken.items():
+            if len(listed(rule.options["from"])) == 1:  # so what is not found was this source's
+                for point in (point for point in inputs if point.path not in members):
+                    gone = points.setdefault(point.path, Point(point.path, point.step, absence="gone"))
+                    gone.score = point.score if _metric(rule) else gone.score
+        line = list(points.values())
+        if all(point.step is not None for point in line):
+            line.sort(key=lambda point: point.step or 0)
+        places = {point.path: place for place, point in enumerate(line)}
+        choices = {
+            rule.name: weights
+            for rule, inputs in taken.items()
+            if (weights := {places[p.path]: p.weight for p in inputs if p.path in places and p.weight != 0})
+        }
+        basis = next((member.basis for member in members.values()), "")
+        return Curve(source, self.redact(metric), basis, line, choices)
+
+    def scores(self, members: list[Member], metric: str) -> tuple[str, dict[Member, float]]:
+        """By a metric, or with none by the likeliest that the run has."""
+        root = self.workspace.root
+        with suppress(Error, OSError):  # a metrics file that lacks it
+            if members and metric:
+                for member in members:
+                    member.score = None
+                scores.assign(root, members, metric)
+                return metric, {member: member.score for member in members if member.score is not None}
+            if members:
+                top = Entry.at(root, globs.fixed_part(members[-1].source.paths[-1]))
+                for score in scoring.find(root, top, members):
+                    return score.name, score.values
+        return metric, {}
+
+    def measure(self, standing: Standing) -> None:
+        """Give an average's inputs their distances."""
+        rule, workspace = self.rules[standing.name], self.workspace
+        record = workspace.lock.targets.get(rule.name)
+        sources = [self.members(rule, name) for name in listed(rule.options["from"])]
+
+        def locate(point: Point) -> tuple[Entry, list[str]]:
+            member = next((found[point.path] for found in sources if point.path in found), None)
+            keys = listed(rule.options.get("key")) or (list(member.source.key) if member else [])
+            return Entry.at(workspace.root, point.path), keys
+
+        try:
+            if reasons := staleness.of_output(workspace, rule.name, record) if record else ["never built"]:
+                standing.unmeasured = reasons[0]
+            elif record:
+                output = Entry.at(workspace.root, workspace.output_of(rule.name, record))
+                gauge = Gauge(rule, output, locate(standing.inputs[-1])[1])
+                for point in standing.inputs:
+                    point.distance, point.absence = gauge.distance(*locate(point))
+        except (Error, OSError) as error:
+            standing.unmeasured = self.redact(str(error))
