@@ -63,6 +63,8 @@ def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor
     for checkpoint in inputs:
         offered = wanted if checkpoint is newest else policy.combined(checkpoint)
         if offered.keys() != wanted.keys():
+            offered = _across_ties(checkpoint, offered, newest, wanted)
+        if offered.keys() != wanted.keys():
             _refuse_names(checkpoint, offered, newest, wanted)
         for name, key in wanted.items():
             tensor, model = checkpoint.items[offered[name]].tensor, newest.items[key].tensor
@@ -74,6 +76,16 @@ def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor
                 )
             result[name].append(tensor)
     return result
+
+
+def _across_ties(
+    older: Checkpoint, offered: dict[str, str], newest: Checkpoint, wanted: dict[str, str]
+) -> dict[str, str]:
+    """PyTorch files give a tied weight under each of its names, and safetensors files under one."""
+    shared = {newest.items[key].tensor: offered[name] for name, key in wanted.items() if name in offered}
+    covered = {older.items[key].tensor for key in shared.values()}
+    implied = {name: shared[tensor] for name, key in wanted.items() if (tensor := newest.items[key].tensor) in shared}
+    return implied | {n: key for n, key in offered.items() if n in wanted or older.items[key].tensor not in covered}
 
 
 def _refuse_names(older: Checkpoint, offered: dict[str, str], newest: Checkpoint, wanted: dict[str, str]) -> None:
