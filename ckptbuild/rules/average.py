@@ -13,6 +13,7 @@ from ckptbuild.rules.streaming import Streaming, format_by_suffix
 from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member
 from ckptbuild.storage import digests
+from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
     from ckptbuild.rules.actions.averaging import Averaging
@@ -68,8 +69,8 @@ class Average(Streaming):
         ]
         needs = self.needs(context)
         # Adapters of one run and of several are combined differently, so there the paths count as well.
-        if written_as == "huggingface" and (members[-1].entry / "adapter_config.json").exists():
-            needs.append(Input(members[-1].entry / "adapter_config.json", digests.of_value(_of_one_run(members))))
+        if config := adapter_config(members[-1]):
+            needs.append(Input(config, digests.of_value(of_one_run(members))))
 
         def action(staged: str) -> None:
             self.run(context, members, self.work(context, members, written_as), staged)
@@ -81,11 +82,17 @@ class Average(Streaming):
 
         options = {key: value for key, value in self.options.items() if key != "evaluate"}
         options["device"] = context.settings.device or options.get("device", "cpu")
-        return Averaging(options, written_as, [self.keys(member) for member in members], _of_one_run(members))
+        return Averaging(options, written_as, [self.keys(member) for member in members], of_one_run(members))
 
 
-def _of_one_run(members: Sequence[Member]) -> bool:
-    """Whether a trainer saved them side by side."""
+def adapter_config(member: Member) -> Entry | None:
+    config = member.entry / "adapter_config.json"
+    return config if member.facts()["format"] == "huggingface" and config.exists() else None
+
+
+def of_one_run(members: Sequence[Member]) -> bool:
+    """Whether a trainer saved them side by side, under names that differ only in step and epoch."""
     folders = {os.path.dirname(member.entry.path) for member in members}
     numbered = {member.step for member in members if steps.has_label(member.entry.name)}
-    return len(members) == 1 or (len(folders) == 1 and len(numbered - {None}) == len(members))
+    series = len(folders) == 1 and len(numbered - {None}) == len(members)
+    return len(members) == 1 or (series and len({steps.unlabelled(member.entry.name) for member in members}) == 1)

@@ -47,6 +47,14 @@ def has_label(name: str) -> bool:
     return _find((*_STEP, *_CHECKPOINT, *_EPOCH), name) is not None
 
 
+def unlabelled(name: str) -> str:
+    """The name without the numbers of its step and epoch."""
+    for pattern in (*_STEP, *_CHECKPOINT, *_EPOCH):
+        if found := pattern.match(name):
+            name = f"{name[: found.start(1)]}#{name[found.end(1) :]}"
+    return name
+
+
 def epoch_of(member: Member) -> int | None:
     labelled = _find(_EPOCH, member.entry.label)
     return _stored(member, "epoch") if labelled is None else labelled

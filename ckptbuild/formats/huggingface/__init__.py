@@ -1,4 +1,7 @@
-"""Hugging Face folders: safetensors or PyTorch shards, perhaps an index of them, and the config and tokenizer."""
+"""Hugging Face folders: safetensors or PyTorch shards, perhaps an index of them, and the config and tokenizer.
+
+A sentence-transformers model has further weights in the folders of its stages. They are named `2_Dense/linear.bias`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ckptbuild import formats
 from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.formats.huggingface.side_files import as_file, parsed, side_files, with_dtype
+from ckptbuild.formats.huggingface.side_files import as_file, is_adapter, parsed, side_files, with_dtype
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint, Item
@@ -43,12 +46,18 @@ def read(entry: Entry) -> Checkpoint:
     if main is None:
         raise Unfinished(f"{entry}: it has shards but no index of them; copy it again, or leave it out")
     index = (entry / main).json() if main.endswith(".json") else {}
-    shards = {name: _shard(entry / name) for name in sorted(set(index["weight_map"].values()) if index else [main])}
+    shards = {name: _shard(entry / name) for name in (_listed(index) if main.endswith(".json") else [main])}
+    files = side_files(entry)
+    for name in [name for name in files if name.rpartition("/")[2] in _WEIGHTS]:
+        shards[name] = _shard(entry / name)
+        del files[name]
     items: dict[str, Item] = {}
     for name, shard in shards.items():
-        if repeated := items.keys() & shard.items.keys():
+        stage = _stage(name)
+        own = {stage + key: item._replace(name=stage + item.name) for key, item in shard.items.items()}
+        if repeated := items.keys() & own.keys():
             raise ValueError(f"'{min(repeated)}' is in {name} and in another shard")
-        items |= shard.items
+        items |= own
     for key, name in index.get("weight_map", {}).items():
         if key not in shards[name].items:
             raise ValueError(f"its index puts '{key}' in {name}, which lacks it")
@@ -56,7 +65,22 @@ def read(entry: Entry) -> Checkpoint:
         raise BadFile(f"{entry}: it holds only the placeholders of DeepSpeed ZeRO-3; gather them with zero_to_fp32.py")
     native = _Native(shards, main if index else "", dict(index.get("metadata", {})))
     structure = [native.index_name, native.metadata, [(name, s.structure, list(s.items)) for name, s in shards.items()]]
-    return Checkpoint(entry.label, "huggingface", items, native, digests.of_value(structure), files=side_files(entry))
+    return Checkpoint(entry.label, "huggingface", items, native, digests.of_value(structure), files=files)
+
+
+def _listed(index: Any) -> list[str]:
+    """The shards of an index. An output has files of the same names, so none may lead out of the folder."""
+    names = sorted(set(index["weight_map"].values())) if "weight_map" in index else []
+    if not names:
+        raise ValueError("its index lists no shard")
+    if outside := [name for name in names if not re.fullmatch(r"[^/\\:]*[^/\\:.]", name)]:
+        raise ValueError(f"its index lists '{outside[0]}', which is no file of this folder")
+    return names
+
+
+def _stage(name: str) -> str:
+    """The folder of a file or a tensor, with its slash."""
+    return name[: name.rfind("/") + 1]
 
 
 def _shard(entry: Entry) -> Checkpoint:
@@ -72,15 +96,19 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
     native = checkpoint.native or _shard_anew(checkpoint, options.get("shard_size", _SHARD_SIZE))
     laid: list[Laid] = []
     weight_map: dict[str, str] = {}
+    total = 0
     for name, shard in native.shards.items():
-        items = {key: checkpoint.items[key] for key in shard.items if key in checkpoint.items}
+        stage = _stage(name)
+        items = {key: checkpoint.items[stage + key] for key in shard.items if stage + key in checkpoint.items}
         (file,) = formats.layout(shard.format, replace(shard, items=items, has_optimizer=checkpoint.has_optimizer), {})
         assert isinstance(file, Laid)
         laid.append(file._replace(name=name))
-        weight_map |= dict.fromkeys(items, name)
+        if not stage:
+            weight_map |= dict.fromkeys(items, name)
+            tensors = [item.tensor for item in items.values()]
+            total += sum(tensor.nbytes for tensor in (set(tensors) if shard.format == "torch" else tensors))
     files: dict[str, Tensor] = with_dtype(checkpoint.files, options.get("dtype"))
     if native.index_name:
-        total = sum(tensor.nbytes for tensor in {item.tensor for item in checkpoint.items.values()})
         index = {"metadata": {**native.metadata, "total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
         files[native.index_name] = as_file(index)
     return [*laid, *(Laid(name, [content]) for name, content in files.items())]
@@ -88,12 +116,16 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
 
 def _shard_anew(checkpoint: Checkpoint, limit: int) -> _Native:
     """Fill safetensors shards in order. PEFT loads only an adapter that is in one file."""
-    adapter = "adapter_config.json" in checkpoint.files and "config.json" not in checkpoint.files
-    config = parsed(checkpoint.files, "config.json")
+    adapter, config = is_adapter(checkpoint), parsed(checkpoint.files, "config.json")
     stem = "adapter_model" if adapter else "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
+    folders = set(map(_stage, checkpoint.files))
+    stages: dict[str, dict[str, Item]] = {}
     groups: list[dict[str, Item]] = [{}]
     room = limit
     for key, item in checkpoint.items.items():
+        if (stage := _stage(key)) and stage in folders:
+            stages.setdefault(f"{stage}model", {})[key.removeprefix(stage)] = item
+            continue
         if groups[-1] and item.tensor.nbytes > room and not adapter:
             groups.append({})
             room = limit
@@ -103,6 +135,6 @@ def _shard_anew(checkpoint: Checkpoint, limit: int) -> _Native:
     names = [f"{stem}-{number + 1:05}-of-{len(groups):05}" if many else stem for number in range(len(groups))]
     shards = {
         f"{name}.safetensors": Checkpoint(checkpoint.label, "safetensors", items)
-        for name, items in zip(names, groups, strict=True)
+        for name, items in (*zip(names, groups, strict=True), *stages.items())
     }
     return _Native(shards, f"{stem}.safetensors.index.json" if many else "", {})

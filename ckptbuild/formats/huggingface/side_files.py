@@ -7,12 +7,15 @@ from typing import Any
 
 from ckptbuild.errors import BadFile
 from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import UINT8
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Constant, Tensor
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 _CARRIED = re.compile(
-    r"(.*_)?(config|tokenizer|tokens|tokens_map|vocab|normalizer|modules|template|tekken)\.json"
+    r"(.*_)?(config|tokenizer|tokens|tokens_map|vocab|normalizer|modules|template|tekken|emoji)\.json|config_\w+\.json"
     r"|(.*_)?(vocab|merges|dict)\.txt|vocab-\w+\.json|.*\.(model|jinja|py|tiktoken|spm|codes|bpe)|tokenizer\.model\.v\d+"
 )
 _TRAINERS = ("zero_to_fp32.py", "trainer_config.json", "ds_config.json")
@@ -28,6 +31,13 @@ def side_files(folder: Entry) -> dict[str, Tensor]:
         elif _CARRIED.fullmatch(name) and name not in _TRAINERS and (folder / name).is_file():
             found[name] = folder / name
     return {name: Stored.whole(file.open()) for name, file in found.items()}
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    """A whole model may have an adapter's config beside it, and an adapter its base model's."""
+    return ADAPTER_CONFIG in checkpoint.files and (
+        "config.json" not in checkpoint.files or all(key.startswith("base_model.") for key in checkpoint.items)
+    )
 
 
 def as_file(value: Any) -> Tensor:

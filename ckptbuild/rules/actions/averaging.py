@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from ckptbuild import formats, progress
 from ckptbuild.errors import Error
+from ckptbuild.formats.huggingface import lora
+from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.rules import weights
 from ckptbuild.rules.actions.exporting import Exporting, flat
 from ckptbuild.rules.actions.work import Work
@@ -15,8 +17,6 @@ from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
 from ckptbuild.tensors.sums import Formula
 from ckptbuild.tensors.tensor import Tensor
-
-_ADAPTER = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Averaging(Work):
             combined = {
                 name: checkpoint.items[key].tensor for name, key in sorted(self.policy.combined(checkpoint).items())
             }
-            return combined | {f"/{name}": file for name, file in checkpoint.files.items() if name == _ADAPTER}
+            return combined | {f"/{name}": file for name, file in checkpoint.files.items() if name == ADAPTER_CONFIG}
         items = self.policy.carried(checkpoint).items if self._keeps_all(checkpoint) else checkpoint.weights()
         return {key: item.tensor for key, item in items.items()} | {
             f"/{n}": file for n, file in checkpoint.files.items()
@@ -68,10 +68,12 @@ class Averaging(Work):
         for pattern in policy.copy:
             if not any(names.matches([pattern], key, item.name, item.alias) for key, item in inputs[-1].items.items()):
                 progress.notice(f"'copy' has the pattern '{pattern}', which matches no tensor")
-        if self.one_run or not any(".lora_" in key for key in inputs[-1].items) or _ADAPTER not in inputs[-1].files:
-            return self.finish(average.average(inputs[-1], average.terms(inputs, policy), formula, policy))
-        from ckptbuild.formats.huggingface import lora
-
+        if self.one_run or not lora.is_factored(inputs[-1]):
+            terms = average.terms(inputs, policy)
+            if not self.one_run:
+                lora.refuse_unrelated(terms, formula.labels)
+            return self.finish(average.average(inputs[-1], terms, formula, policy))
+        lora.refuse_variants(inputs)
         policy = replace(policy, copy=[*policy.copy, lora.FACTOR.pattern + "$"])
         joined = lora.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
         if self.format != joined.format:
