@@ -1,0 +1,40 @@
+"""Writes a run of random checkpoints, each with its format's own framework.
+
+generate.py FOLDER MODEL DTYPE FORMAT COUNT
+"""
+
+import os
+import sys
+
+import torch
+from peers.frameworks import save
+
+
+def transformer(vocabulary, width, layers):
+    block = {"qkv": (width, 3 * width), "out": (width, width), "up": (width, 4 * width), "down": (4 * width, width)}
+    block |= {f"{name}_bias": shape[1:] for name, shape in block.items()}
+    block |= {f"norm{index}": (width,) for index in range(4)}
+    shapes = {f"h{layer}_{name}": shape for layer in range(layers) for name, shape in block.items()}
+    return {"tokens": (vocabulary, width), "positions": (1024, width)} | shapes
+
+
+MODELS = {
+    "tiny": transformer(1000, 64, 2),
+    "124M": transformer(50257, 768, 12),  # GPT-2
+    "1B": transformer(50257, 2048, 18),
+    "many": {f"t{index}": (16, 64) for index in range(5000)},
+}
+
+folder, model, dtype, kind, count = sys.argv[1:]
+os.makedirs(folder)
+torch.manual_seed(0)
+state = {name: torch.randn(shape).mul_(0.02).to(getattr(torch, dtype)) for name, shape in MODELS[model].items()}
+for step in range(1, int(count) + 1):
+    for tensor in state.values():
+        tensor.add_(torch.randn(tensor.shape[-1]), alpha=0.002)
+    path = f"{folder}/step-{step:04}" + {"safetensors": ".safetensors", "pt": ".pt", "adam": ".pt"}.get(kind, "")
+    if kind == "adam":
+        slots = {index: {"exp_avg": t * 0.1, "exp_avg_sq": t * t} for index, t in enumerate(state.values())}
+        torch.save({"model": state, "optimizer": {"state": slots, "param_groups": []}, "step": step}, path)
+    else:
+        save(kind, state, path)
