@@ -36,10 +36,9 @@ def _assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"'{text}' is not NAME=VALUE")
-    is_yaml = value[:1] + value[-1:] in ("[]", "{}", "''", '""')
-    return name, Document(f"--set {name}", value).value if is_yaml else value if scalar(value) is None else scalar(
-        value
-    )
+    if value[:1] + value[-1:] in ("[]", "{}", "''", '""'):
+        return name, Document(f"--set {name}", value).value
+    return name, value if scalar(value) is None else scalar(value)
 
 
 def _common(parser: Parser) -> None:
@@ -237,6 +236,7 @@ def whole() -> Parser:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The command may follow flags, and is `build` if the first word is no command's name."""
+    argv = [f" {word}" if re.match(r"-[\d.][^,]*,", word) else word for word in argv]  # -1,2 is a list, and no flag
     words = (
         index
         for index, word in enumerate(argv)

@@ -51,7 +51,7 @@ class Job:
         plan = self.plan = target.plan(context)
         if plan and record and not self.settings.force:
             reasons += staleness.of_inputs(workspace, target, plan, record, decided=bool(reasons))
-        outcome.reasons = reasons
+        outcome.reasons = reasons = reasons or (plan.reasons if plan else [])
         if plan and reasons:
             outcome.output, outcome.summary = self._label(plan.output), plan.summary
             outcome.inputs = [_shown({"path": item.entry.label, **item.notes}) for item in plan.inputs]
@@ -66,12 +66,12 @@ class Job:
             return
         assert record is not None
         if plan:  # the same content may now go by other names
-            record = record | {"inputs": self._rows(plan.inputs, record["inputs"])}
+            record = record | {"inputs": self._rows(plan.inputs, record["inputs"]), "summary": plan.summary}
             if plan.needs:
                 record["needs"] = self._rows(plan.needs, record["needs"])
         self.conclude(record, "fresh")
         if not self.settings.dry_run:
-            durable.remove(durable.staging_for(workspace.output_of(target.name, record)))
+            workspace.sweep(workspace.output_of(target.name, record))
 
     def make(self) -> None:
         """Leave the outcome built, restored or failed. It runs on a thread of its own."""
@@ -89,14 +89,14 @@ class Job:
         plan, workspace, started = self.plan, self.workspace, time.time_ns()
         assert plan is not None
         cache = Cache(self.settings.cache) if self.settings.cache and plan.cacheable else None
-        with publish.staging(plan.output) as staged:
+        with publish.staging(workspace, plan.output) as staged:
             hit = cache.restore(self._cache_key(plan), staged) if cache and not self.settings.force else None
             if hit and staleness.of_discovered(workspace, self.target, hit[0]):
                 hit = None
                 durable.remove(staged)
             if hit:
                 stored, sealed = hit
-                record = stored | {"inputs": self._rows(plan.inputs, stored["inputs"])}
+                record = stored | {"inputs": self._rows(plan.inputs, stored["inputs"]), "summary": plan.summary}
                 record["output"] = self.target.public(self._label(plan.output))
             else:
                 plan.action(staged)

@@ -58,6 +58,9 @@ class Document:
         self._nodes = 0
         self._text = text.splitlines()
         self.value: Any = None
+        if pasted := re.search(r"^ *\u00a0|^ *[\w.-]+:\u00a0", text, re.MULTILINE):
+            line = text.count("\n", 0, pasted.end()) + 1
+            raise UsageError(f"{label}:{line}: it has a no-break space, as text from a web page may; type a plain one")
         try:
             events = iter(yaml.parse(text, _LOADER))
             for count, start in enumerate(event for event in events if isinstance(event, yaml.DocumentStartEvent)):
@@ -107,6 +110,8 @@ class Document:
         elif event.tag not in (None, "tag:yaml.org,2002:str"):
             raise self._at(event, f"'{event.tag}' is a YAML tag; quote a value that starts with !")
         elif isinstance(event, yaml.ScalarEvent):
+            if not event.style and event.value.startswith(("\u201c", "\u2018")):
+                raise self._at(event, f"{event.value} has curly quotes; type plain ones")
             value = event.value if event.style or event.tag else scalar(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []

@@ -1,6 +1,7 @@
 """A manifest, from its file or from the arguments of a one-shot job."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -74,6 +75,12 @@ class _Arguments(Document):
         return UsageError(f"{self.label}: {message}")
 
 
+def _look_globbed(paths: Sequence[str]) -> bool:
+    """Whether they are siblings, sorted as a shell sorts them: by code point, or by letters and digits alone."""
+    orders = sorted(set(paths)), sorted(set(paths), key=lambda path: re.sub(r"[\W_]", "", path.lower()))
+    return len(paths) > 1 and list(paths) in orders and len({os.path.dirname(p.rstrip("/")) for p in paths}) == 1
+
+
 def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, Any]) -> Manifest:
     """The manifest of one average or export. Its record is kept in `.ckptbuild/`, not in a lock to commit."""
     root, document = os.getcwd(), _Arguments(kind)
@@ -90,6 +97,8 @@ def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, An
         kind: Declared((kind, kind), kind, options, options, {}),
     }
     schema.validate(document, [(one.path, one.kind, one.options) for one in declared.values()])
+    if "weights" not in options and _look_globbed(paths):
+        declared["input"] = declared["input"]._replace(options=source | {"globbed": True})
     # Jobs with different outputs run side by side, also from within a build's command.
     name = f"job-{digests.of_value(resolve(root, output))[:16]}"
     home = Home(root, os.path.join(root, FOLDER, f"{name}.lock"), name)

@@ -65,7 +65,8 @@ def _source(document: Document, one: Declared) -> Source:
             raise document.error((*one.path, "step"), f"'step' is not a regex ({error})") from None
         if groups != 1:
             raise document.error((*one.path, "step"), f"the regex in 'step' needs one group, and has {groups}")
-    return Source(listed(options["path"]), listed(options.get("key")), step or None, options.get("metrics"))
+    paths, key = listed(options["path"]), listed(options.get("key"))
+    return Source(paths, key, step or None, options.get("metrics"), options.get("globbed", False))
 
 
 def _declaration(

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptbuild import progress
 from ckptbuild.engine.target import Context, Input, Plan
-from ckptbuild.errors import Error
+from ckptbuild.errors import Error, listing
 from ckptbuild.rules.average import Average
 from ckptbuild.rules.base import describe
 from ckptbuild.rules.command import mentioned, render
@@ -38,11 +38,10 @@ class Greedy(Average):
             kitchen.write(soup)
             for index, item in enumerate(inputs):
                 item.notes |= {"weight": 1 / len(soup)} if index in soup else {"weight": 0.0, "unused": True}
-            plan.summary = f"greedy soup of {len(soup)} of {describe(members)}"
+            progress.notice(f"kept {len(soup)} of {len(members)}: {listing(members[i].entry.name for i in soup)}")
             progress.current().details["trials"] = kitchen.trials
 
-        plan = Plan(output, f"greedy soup of {describe(members)}", action, inputs, needs)
-        return plan
+        return Plan(output, f"greedy soup from {describe(members)}", action, inputs, needs)
 
 
 class _Kitchen:

@@ -23,6 +23,7 @@ class Source(NamedTuple):
     key: Sequence[str] = ()
     step: str | None = None
     metrics: str | None = None
+    globbed: bool = False  # the list may be a shell's expansion, whose order is only alphabetical
 
 
 class Facts(TypedDict):

@@ -19,8 +19,24 @@ _ALIAS = re.compile(r"last|best|latest|final", re.IGNORECASE)
 def members(finder: Finder, *, ordered: bool) -> list[Member]:
     """Oldest first. The paths of a list keep their written order. `ordered` says whether the order matters."""
     groups = [finder.members(path) for path in finder.source.paths]
-    steps.assign([group[0] for group in groups if group[0].outright])
+    named = [group[0] for group in groups if group[0].outright]
+    if finder.source.globbed and len(named) == len(groups):
+        return _by_step(named)
+    steps.assign(named)
     return [member for group in groups for member in (group if group[0].outright else _arrange(group, ordered))]
+
+
+def _by_step(named: list[Member]) -> list[Member]:
+    """Undo what `run/*` does to a run: step 10 before step 2, and `last.ckpt` beside the file that it repeats."""
+    kept = _without_repeats(named)
+    if repeats := [member.entry.label for member in named if member not in kept]:
+        notice(f"counted once, being a repeat: {listing(repeats)}")
+    given = [member for member in named if member in kept]
+    placed = steps.assign(given)
+    if len(placed) < len(given) or placed == given or len({family(member.entry) for member in given}) > 1:
+        return given
+    notice("the paths are in alphabetical order, and are taken in the order of their steps")
+    return placed
 
 
 def _arrange(found: list[Member], ordered: bool) -> list[Member]:

@@ -1,0 +1,65 @@
+"""`average` and `export` with no manifest."""
+
+import pytest
+import tiny
+
+
+@pytest.fixture
+def project(project):
+    tiny.save_run(project, [1, 2, 4, 10])
+    project.write("scores.csv", "step,loss\n1,0.1\n2,0.5\n4,0.2\n10,0.9\n")
+    return project
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ("--last 2 --dtype bfloat16", "last: 2, dtype: bfloat16"),
+        ("--method ema --decay 0.5 --no-debias", "method: ema, decay: 0.5, debias: false"),
+        ("--method weighted --weights 1,-2,3,4", "method: weighted, weights: [1, -2, 3, 4]"),
+        ("--method weighted --weights -1,2,3,4", "method: weighted, weights: [-1, 2, 3, 4]"),
+        ("--steps min=2,max=4 --copy x --copy y", "steps: {min: 2, max: 4}, copy: [x, y]"),
+        ("--best count=2,metric=loss,mode=min --metrics scores.csv", "best: {count: 2, metric: loss, mode: min}"),
+    ],
+)
+def test_flags_give_the_bytes_of_the_same_keys(project, flags, keys):
+    project.run("average", "run", "-o", "out.safetensors", *flags.split())
+    assert not (project / "ckptbuild.lock").exists()
+    project.manifest(f"sources: {{run: {{path: run, metrics: scores.csv}}}}\naverages: {{a: {{from: run, {keys}}}}}")
+    project.build()
+    assert (project / "out.safetensors").read_bytes() == (project / "build/a.safetensors").read_bytes()
+
+
+def test_a_glob_that_the_shell_expanded_is_put_in_order(project):
+    """The shell sorts by letters, which puts step 10 before step 2."""
+    (project / "run/last.safetensors").symlink_to("step-10.safetensors")
+    paths = sorted(f"run/{path.name}" for path in (project / "run").iterdir())
+    assert tiny.steps(project.targets("average", *paths, "-o", "o.pt")["average"]) == [1, 2, 4, 10]
+
+
+def test_paths_typed_one_by_one_keep_their_order(project):
+    paths = ["run/step-4.safetensors", "run/step-1.safetensors"]
+    project.run("average", *paths, "--method", "weighted", "--weights", "3,1", "-o", "out.safetensors")
+    assert tiny.value(project, "out.safetensors") == 3.25
+
+
+def test_a_repeated_job_is_fresh(project):
+    states = [project.targets("export", "run", "-o", "out.npz")["export"]["state"] for _ in range(2)]
+    assert states == ["built", "fresh"]
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        ("average run -o out.pt --last 0", 2, "'last' must be at least 1"),
+        ("average run -o out.pt --lats 2", 2, "unrecognized arguments: --lats"),
+        ("average run -o out.pt --best loss", 2, "write --best count=..."),
+        ("export run/step-1.safetensors -o run/step-1.safetensors", 2, "an input of export"),
+        ("average run -o scores.csv", 1, "ckptbuild did not write it"),
+        ("average run -o run/step-10.safetensors", 1, "ckptbuild did not write it"),
+        ("average rnu -o out.pt", 1, "did you mean 'run'?"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_costs_no_file(project, words, code, message):
+    assert message in project.run(*words.split(), code=code).err
+    assert tiny.value(project, "run/step-10.safetensors") == 10

@@ -1,0 +1,91 @@
+"""`watch`, beside a trainer."""
+
+import json
+import queue
+import signal
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+import tiny
+import torch
+
+PATIENCE = 60
+
+
+@contextmanager
+def watching(project, *flags):
+    """Yields a function that waits for a line with some text."""
+    child, lines = project.spawn("watch", "--interval", 0.1, *flags, stderr=subprocess.STDOUT), queue.Queue()
+    reader = threading.Thread(target=lambda: [lines.put(line) for line in child.stdout])
+    reader.start()
+
+    def wait_for(text):
+        while text not in (line := lines.get(timeout=PATIENCE)):
+            print(line)
+
+    try:
+        yield wait_for
+    finally:
+        child.send_signal(signal.SIGINT)
+        code = child.wait(PATIENCE)
+        reader.join()
+    assert code == 130
+
+
+@pytest.mark.parametrize("flags", [[], ["--poll"]])
+def test_it_waits_and_outlives_a_failure_and_a_bad_manifest(project, flags):
+    manifest = "sources: {run: run}\naverages: {a: {from: run, last: 2}}"
+    project.manifest(manifest)
+    with watching(project, *flags) as wait_for:
+        wait_for("a: waiting")
+        tiny.save_run(project, [1, 3])
+        wait_for("steps 1..3")
+        tiny.save(project, "run/step-4.safetensors", float("nan"))
+        wait_for("holds a NaN")
+        assert tiny.value(project, "build/a.safetensors") == 2
+        project.manifest(manifest.replace("last", "lats"))
+        wait_for("did you mean 'last'?")
+        tiny.save_run(project, [5])
+        project.manifest(manifest.replace("2", "1"))
+        wait_for("mean of step-5")
+    assert tiny.value(project, "build/a.safetensors") == 5
+
+
+def test_a_running_mean_has_all_that_a_rotating_trainer_saved(project):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+    saved = []
+
+    def summed():
+        lock = project / "ckptbuild.lock"
+        return len(json.loads(lock.read_text())["targets"]["a"]["inputs"]) if lock.exists() else 0
+
+    def wait_until_summed(count):
+        deadline = time.monotonic() + PATIENCE
+        while summed() < count:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+    class Pace(TrainerCallback):
+        """Stands in for the minutes between real saves. It may still be one save ahead of the build."""
+
+        def on_save(self, args, state, control, model, **rest):
+            saved.append({name: tensor.clone() for name, tensor in model.state_dict().items()})
+            wait_until_summed(len(saved) - 1)
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1))
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))]
+    options = {"max_steps": 16, "save_steps": 2, "save_total_limit": 2, "learning_rate": 0.01, "use_cpu": True}
+    arguments = TrainingArguments(project / "run", report_to=[], disable_tqdm=True, **options)
+    project.manifest("sources: {run: run}\naverages: {a: {from: run, running: true}}")
+    with watching(project) as wait_for:
+        wait_for("a: waiting")
+        Trainer(model, arguments, train_dataset=data, callbacks=[Pace()]).train()
+        wait_until_summed(8)
+    assert (len(saved), len(list((project / "run").glob("checkpoint-*")))) == (8, 2)
+    for name, tensor in GPT2LMHeadModel.from_pretrained(project / "build/a").state_dict().items():
+        assert torch.equal(tensor, (sum(state[name].double() for state in saved) / 8).float()), name
