@@ -83,3 +83,25 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from pages import program
+    from playwright.sync_api import sync_playwright
+
+    path = program("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+
+
+@pytest.fixture
+def page(browser):
+    """An offline tab. The test fails if it loads anything but a page, opens a dialog, or logs an error."""
+    tab, events = browser.new_page(offline=True, viewport={"width": 1100, "height": 800}), []
+    tab.on("request", lambda request: request.is_navigation_request() or events.append(request.url))
+    tab.on("console", lambda message: message.type != "error" or events.append(message.text))
+    tab.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
+    yield tab
+    tab.close()
+    assert not events

@@ -89,7 +89,8 @@ def survey(manifest: Manifest, names: Sequence[str]) -> Survey:
     nodes = outline(manifest, names)
     sources = [node.name for node in nodes if node.kind == "source"][:MOST_CURVES]
     curves = [curve for source in sources for curve in surveyor.curves(source, targets)]
-    averages = [node.name for node in nodes if node.kind == "average" and len(targets[node.name].inputs) > 1]
+    built = (name for name in targets if name in surveyor.workspace.lock.targets)
+    averages = [name for name in built if manifest.targets[name].kind == "average" and len(targets[name].inputs) > 1]
     averages = sorted(fairly(averages)[:MOST_AVERAGES], key=averages.index)
     for name in averages:
         surveyor.measure(targets[name])
@@ -207,7 +208,7 @@ class _Surveyor:
     def measure(self, standing: Standing) -> None:
         """Give an average's inputs their distances."""
         rule, workspace = self.rules[standing.name], self.workspace
-        record = workspace.lock.targets.get(rule.name)
+        record = workspace.lock.targets[rule.name]
         sources = [self.members(rule, name) for name in listed(rule.options["from"])]
 
         def locate(point: Point) -> tuple[Entry, list[str]]:
@@ -216,9 +217,9 @@ class _Surveyor:
             return Entry.at(workspace.root, point.path), keys
 
         try:
-            if reasons := staleness.of_output(workspace, rule.name, record) if record else ["never built"]:
+            if reasons := staleness.of_output(workspace, rule.name, record):
                 standing.unmeasured = reasons[0]
-            elif record:
+            else:
                 output = Entry.at(workspace.root, workspace.output_of(rule.name, record))
                 gauge = Gauge(rule, output, locate(standing.inputs[-1])[1])
                 for point in standing.inputs:

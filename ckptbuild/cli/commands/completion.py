@@ -24,6 +24,8 @@ def run(args: argparse.Namespace) -> Reply:
         names = list(filter(_WORD.fullmatch, manifest_of(args).groups))
         return Reply({"names": names}, "\n".join(names))
     script = shtab.complete(_marked(whole()), args.shell, preamble=_PREAMBLES[args.shell])
+    if args.shell == "zsh":  # shtab's form completes only the first of several arguments
+        script = re.sub(r'"\(\*\)::?', '"*:', script)
     return Reply({"script": script}, script)
 
 

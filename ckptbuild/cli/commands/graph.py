@@ -11,6 +11,9 @@ from ckptbuild.errors import listing
 
 _DOT_SHAPES = {"source": "cylinder", "average": "box", "export": "note", "command": "hexagon"}
 _MERMAID_SHAPES = {"source": '[("{}")]', "average": '["{}"]', "export": '(["{}"])', "command": '{{{{"{}"}}}}'}
+_MERMAID_MARKUP = re.compile(r"[^\w ./,@=-]|(?<![^\W_])_|_(?![^\W_])")
+# Icons, formulas and line breaks are found even among entities, so an invisible character goes inside each.
+_MERMAID_MACRO = re.compile(r"(?<=:)(?=fa-)|(?<=\$)(?=\$)|(?<=\\)(?=n)")
 
 
 def run(args: argparse.Namespace) -> Reply:
@@ -63,7 +66,7 @@ def _mermaid(nodes: Sequence[Node]) -> Iterator[str]:
     yield "flowchart LR"
     for place, node in enumerate(nodes):
         # A label is HTML and Markdown at once, so only characters that mean nothing in either stand as they are.
-        lines = (re.sub(r"[^\w ./,@=-]|(?<![^\W_])_|_(?![^\W_])", _entity, line) for line in _label(node))
+        lines = (_MERMAID_MARKUP.sub(_entity, _MERMAID_MACRO.sub("\N{WORD JOINER}", line)) for line in _label(node))
         yield f"  n{place}{_MERMAID_SHAPES[node.kind].format('<br>'.join(lines))}"
     yield from (f"  n{start} --> n{end}" for start, end in _edges(nodes))
 
