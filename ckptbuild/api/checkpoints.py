@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptbuild.api.runs import Run
+from ckptbuild.api.scoring import is_score
 from ckptbuild.rules.base import listed
 from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member
@@ -47,12 +48,15 @@ class CheckpointFile(Mapping[str, "NDArray[Any]"]):
         called = {own: item.name if len(keys) == 1 else names.full_name(item) for own, item in items.items()}
         uses = Counter(called.values())
         self._items = {name if uses[name] == 1 else own: items[own] for own, name in called.items()}
+        # A weight that is one number, such as a temperature, is no metric.
+        weights = {names.full_name(item) for item in member.open().weights().values()}
+        metrics = {name: value for name, value in facts["metrics"].items() if name not in weights or is_score(name)}
         self._entry = member.entry
         self.path: str = member.entry.label
         self.format: str = facts["format"]
         self.step: int | None = _step(member)
         self.epoch: int | None = steps.epoch_of(member)
-        self.metrics: Mapping[str, float] = MappingProxyType(facts["metrics"])
+        self.metrics: Mapping[str, float] = MappingProxyType(metrics)
         self.tensors: Mapping[str, TensorInfo] = MappingProxyType({n: info_of(i) for n, i in self._items.items()})
 
     def __getitem__(self, name: str) -> "NDArray[Any]":

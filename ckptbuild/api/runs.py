@@ -30,6 +30,9 @@ class Run(Finder):
         is_own = (lambda entry: False) if workspace.is_own(self.entry) else workspace.is_own
         super().__init__(root, Source([path]), workspace.memo, is_own)
         self.found = super().members(path)
+        # With nothing sound to show, the fault is the answer.
+        if not self.is_checkpoint and all(member.fault() for member in self.found):
+            self.found[-1].facts()
 
     def members(self, path: str) -> list[Member]:
         return self.found

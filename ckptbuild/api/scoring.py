@@ -44,13 +44,17 @@ def find(root: str, top: Entry, members: Sequence[Member]) -> list[Score]:
     return sorted(found, key=lambda score: not _has(_HELD_OUT, score.name))
 
 
+def is_score(name: str) -> bool:
+    return _has("|".join(_MODES.values()), name) and not _has(_NOT_SCORES, name)
+
+
 def _has(words: str, name: str) -> bool:
     return re.search(rf"(?<![a-z])({words})(?![a-z])", name, re.IGNORECASE) is not None
 
 
 def _measured(root: str, members: Sequence[Member], names: Sequence[str], file: Entry | None) -> Iterator[Score]:
     modes = {name: mode for name in names for mode, words in reversed(_MODES.items()) if _has(words, name)}
-    likely = sorted((name for name in modes if not _has(_NOT_SCORES, name)), key=lambda name: not _has(_HELD_OUT, name))
+    likely = sorted(filter(is_score, modes), key=lambda name: not _has(_HELD_OUT, name))
     for name in likely[:_MOST_TRIED]:
         for member in members:
             member.source, member.score = member.source._replace(metrics=file.path if file else None), None
