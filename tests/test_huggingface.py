@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 from trainer_runs import TOKENS, assert_equal, mean_of, tiny_model, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -92,6 +94,8 @@ def test_init_writes_a_manifest_whose_outputs_load(project, run):
     assert set(project.states().values()) == {"fresh"}
 
     text = (project / "ckptbuild.yaml").read_text()
+    page = (Path(__file__).parent.parent / "docs/example.md").read_text()
+    assert yaml.safe_load(text) == yaml.safe_load(page.split("```yaml")[1].split("```")[0])
     project.manifest(text.replace("# exports:", "exports:").replace("#   small:", "  small:"))
     assert project.states() == {"last5": "fresh", "best3": "fresh", "small": "built"}
     assert load(project / "build/small").dtype == torch.bfloat16
@@ -154,6 +158,27 @@ def test_any_layouts_average_into_that_of_the_newest(project, oldest, newest):
     average(project, "a", "b")
     assert sorted(os.listdir(project / "out")) == sorted(os.listdir(project / "b"))
     assert_equal(load(project / "out").state_dict(), mean_of([model.state_dict() for model in models]))
+
+
+def test_an_old_models_position_ids_and_the_newest_dtype_are_kept(project):
+    models = [tiny_model(1).half(), tiny_model(2).bfloat16()]
+    for model, name in zip(models, "ab", strict=True):
+        model.register_buffer("position_ids", torch.arange(77)[None])
+        model.save_pretrained(project / name)
+    average(project, "a", "b", "--method", "weighted", "--weights", "0.7,0.3")
+    assert_equal({"": load_file(project / "out/model.safetensors")["position_ids"]}, {"": torch.arange(77)[None]})
+    first, second = (model.lm_head.weight.double() for model in models)
+    loaded = AutoModelForCausalLM.from_pretrained(project / "out", dtype="auto")
+    assert_equal({"": loaded.lm_head.weight}, {"": (0.7 * first + 0.3 * second).float().bfloat16()})
+
+
+def test_a_folder_of_links_as_in_the_hubs_cache_gives_real_files(project, run):
+    for file in (run / "checkpoint-70").iterdir():
+        project.path(f"snapshot/{file.name}").symlink_to(file)
+    average(project, "snapshot", "run/checkpoint-60")
+    expected = mean_at(run, 70, 60)
+    shutil.rmtree(run)
+    assert_equal(load(project / "out").state_dict(), expected)
 
 
 def test_a_rebuild_with_fewer_shards_leaves_no_old_one(project):
