@@ -14,6 +14,7 @@ from ckptbuild.storage.memo import Memo
 
 _DEPTH = 5
 _DIGITS = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
+_V1_SHARD = re.compile(r"(.+)(?<!\.data)-\d{5}-of-(\d{5})")
 # A file that is being downloaded, or written under a name that it will not keep.
 _TEMPORARY = re.compile(r".*(\.(tmp|temp|part|partial|incomplete|crdownload)|~|_temp(_[0-9a-f]+)?)$|tmp-checkpoint-")
 
@@ -97,4 +98,8 @@ def _as_prefix(entry: Entry) -> Entry:
     """A TensorFlow checkpoint goes by the prefix of its files."""
     if entry.path.endswith(".index") and entry.is_file():
         return Entry(entry.path.removesuffix(".index"), entry.label.removesuffix(".index"))
+    if shard := _V1_SHARD.fullmatch(entry.name):
+        first = entry.afresh().parent / f"{shard[1]}-00000-of-{shard[2]}"
+        if formats.identify(first) == "tf_checkpoint":  # data sets are sharded under such names too
+            return (entry.parent / shard[1]).afresh()
     return entry
