@@ -123,6 +123,16 @@ def test_distances_cover_only_the_weights_that_were_combined(project, page, outp
     assert [row[2] for row in rows(card(show(project, page), "mean"))] == ["50%", "50%"]
 
 
+def test_an_average_of_tensorflow_checkpoints_is_measured(project, page):
+    for step, value in ((1, 1), (2, 3)):
+        save(project, "weights.safetensors", [value])
+        project.run("export", "weights.safetensors", "--format", "tf_checkpoint", "-o", f"saved{step}")
+        shutil.copytree(project / f"saved{step}", project / f"run/step-{step}")
+    project.manifest("sources: {run: run}\naverages: {mean: {from: run}}")
+    project.build()
+    assert [row[2] for row in rows(card(show(project, page), "mean"))] == ["50%", "50%"]
+
+
 def test_sizes_and_quantisation_error(trained, page):
     worst = trained.build()["web"]["details"]["quantization"]["worst_error"]
     shown = {row[0]: row for row in rows(show(trained, page).locator("#artifacts"))}

@@ -34,7 +34,7 @@ class Gauge:
             own = self._weights(entry, keys)
             pairs = [(own[name], tensor) for name, tensor in self.average.items() if name in own]
             if not pairs or any(first.shape != second.shape for first, second in pairs):
-                return None, "other tensors"
+                return None, "has other names or shapes"
             l2, norm, *_ = total(distances(pairs))
         except (Error, OSError):
             return None, "unreadable"

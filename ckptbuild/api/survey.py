@@ -220,8 +220,9 @@ class _Surveyor:
             if reasons := staleness.of_output(workspace, rule.name, record):
                 standing.unmeasured = reasons[0]
             else:
-                output = Entry.at(workspace.root, workspace.output_of(rule.name, record))
-                gauge = Gauge(rule, output, locate(standing.inputs[-1])[1])
+                output = Source([workspace.output_of(rule.name, record)])  # TensorFlow's is a folder around a prefix
+                found = order.members(Finder(workspace.root, output, workspace.memo, lambda _: False), ordered=False)
+                gauge = Gauge(rule, found[-1].entry, locate(standing.inputs[-1])[1])
                 for point in standing.inputs:
                     point.distance, point.absence = gauge.distance(*locate(point))
         except (Error, OSError) as error:
