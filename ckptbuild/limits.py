@@ -1,12 +1,26 @@
-"""The limits past which input is refused. `docs/promises.md` states them."""
+"""The limits past which input is refused. `docs/limits.md` states them."""
 
-HEADER_BYTES = 256 << 20  # a header, index, pickle or JSON side file
+HEADER_BYTES = 256 << 20  # a header, index, pickle, zip directory or JSON side file; also all names together
+OPCODES = 50_000_000  # in one pickle; a tensor takes about 25
 NESTING = 100  # levels in a pickle or a manifest
 NODES = 5_000_000  # containers and tensors in a checkpoint, counted once for each way to reach them
 TENSORS = 1_000_000
 DIMENSIONS = 32
-SHARDS = 100_000  # files of TF.js weights from one export
 EXPANSION = 1100  # decoded bytes for each stored byte; deflate itself ends at 1032
+UNBACKED_BYTES = 1 << 30  # that tensors may have however few are stored, as those that are all zeros do
+SHARDS = 100_000  # files of one TF.js export
 MANIFEST_BYTES = 16 << 20
 MANIFEST_NODES = 1_000_000  # values, once aliases are expanded
 MATRIX = 10_000  # targets from one matrix
+
+
+class Exceeded(ValueError):
+    """Raised by a parser that does not know which file it reads. `formats.translating` adds that."""
+
+    def __init__(self, limit: int, unit: str) -> None:
+        super().__init__(f"past the limit of {limit:,} {unit}")
+
+
+def check_expansion(decoded: int, stored: int) -> None:
+    if decoded > max(stored * EXPANSION, UNBACKED_BYTES):
+        raise Exceeded(EXPANSION, "bytes of tensors for each stored byte")

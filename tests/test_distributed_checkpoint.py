@@ -146,4 +146,4 @@ def test_a_chunk_that_is_no_archive_is_an_error(project):
     dcp.save({"w": torch.ones(2)}, checkpoint_id=project / "saved", no_dist=True)
     data = project / "saved/__0_0.distcp"
     data.write_bytes(bytes(data.stat().st_size))
-    assert "a chunk of 'w' is damaged" in project.run("export", "saved", "-o", "out.safetensors", code=1).err
+    assert "a chunk of 'w': damaged" in project.run("export", "saved", "-o", "out.safetensors", code=1).err

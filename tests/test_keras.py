@@ -297,7 +297,7 @@ def test_a_file_that_points_elsewhere_is_refused(project, way):
     "fill, fact",
     [
         (lambda file: file.create_dataset("images", data=INPUTS), "not one that Keras wrote"),
-        (lambda file: file.create_dataset("vars/0", (1 << 40,), "float32", chunks=(8,)), "claims to hold more"),
+        (lambda file: file.create_dataset("vars/0", (1 << 40,), "float32", chunks=(8,)), "for each stored byte"),
         (lambda file: file.create_group("vars").update(loop=file["/"]), "linked twice"),
     ],
 )

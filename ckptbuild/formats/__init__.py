@@ -8,9 +8,11 @@
 A module imports NumPy or another slow library only once it has work to do.
 """
 
+import errno
 import importlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild import limits
@@ -38,7 +40,14 @@ FORMATS = {
 }
 
 # The suffixes that ask for a format. Its first is its default.
-SUFFIXES = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".npz": "npz", ".npy": "npy"}
+SUFFIXES = {
+    ".safetensors": "safetensors",
+    ".pt": "torch",
+    ".pth": "torch",
+    ".bin": "torch",
+    ".npz": "npz",
+    ".npy": "npy",
+}
 
 # What a parser raises on bytes that are not as its format says.
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, EOFError, struct.error)
@@ -47,6 +56,19 @@ _HEAD = 512
 
 def module_of(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{FORMATS[name]}")
+
+
+@contextmanager
+def translating(place: object) -> Iterator[None]:
+    """Report what a parser raises as a fault of the file."""
+    try:
+        yield
+    except limits.Exceeded as error:
+        raise BadFile(f"{place}: {error}; if it is not damaged, save it in smaller parts") from error
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENAMETOOLONG:
+            raise
+        raise BadFile(f"{place}: damaged ({str(error)[:200]}); restore it from a copy, or leave it out") from error
 
 
 def identify(entry: Entry) -> str:
@@ -64,13 +86,19 @@ def read(entry: Entry) -> "Checkpoint":
     if not name:
         fact = "not a checkpoint in any format that ckptbuild reads" if entry.exists() else "no such file or folder"
         raise BadFile(f"{entry}: {fact}; check the path")
-    try:
+    with translating(entry):
         checkpoint: Checkpoint = module_of(name).read(entry)
-    except _DAMAGE as error:
-        raise BadFile(f"{entry}: damaged ({str(error)[:200]}); restore it from a copy, or leave it out") from error
-    if len(checkpoint.items) > limits.TENSORS:
-        raise BadFile(f"{entry}: {len(checkpoint.items):,} tensors is past the limit of {limits.TENSORS:,}")
+        _check_size(checkpoint, entry)
     return checkpoint
+
+
+def _check_size(checkpoint: "Checkpoint", entry: Entry) -> None:
+    """Compression, views, ties and overlapping ranges each let a small file stand for a large output."""
+    if len(checkpoint.items) > limits.TENSORS:
+        raise limits.Exceeded(limits.TENSORS, "tensors")
+    tensors = [item.tensor for item in checkpoint.items.values()] + list(checkpoint.files.values())
+    stored = sum(stamp.size for stamp in entry.seen.values() if stamp and not stamp.folder)
+    limits.check_expansion(sum([tensor.count * tensor.dtype.size for tensor in tensors]), stored)
 
 
 def layout(name: str, checkpoint: "Checkpoint", options: Mapping[str, Any]) -> "Layout":

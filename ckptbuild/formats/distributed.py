@@ -8,9 +8,8 @@ import threading
 from typing import Any
 
 from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.formats import pickles, trees
-from ckptbuild.formats.keras.archive import Window
-from ckptbuild.storage.base import File
+from ckptbuild.formats import pickles, translating, trees
+from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -127,19 +126,14 @@ class _Chunk(Source):
         return saved.fetch(start, stop, scratch) if isinstance(saved, Source) else saved.read(start, stop, scratch)
 
     def _open(self, scratch: Scratch) -> Tensor:
-        from ckptbuild.formats import _DAMAGE
         from ckptbuild.formats.pytorch.reader import load
 
-        try:
+        with translating(f"{self.file.label}: a chunk of '{self.name}'"):
             if self.file.read(0, 2) != b"PK":
                 raise ValueError("it is not as torch.save writes one")
             (saved,) = (item.tensor for item in load(self.file).items.values())
             if (saved.dtype, saved.shape) != (self.dtype, self.shape):
                 raise ValueError(f"it is not as {_METADATA} describes it")
-        except _DAMAGE as error:
-            raise BadFile(
-                f"{self.file.label}: a chunk of '{self.name}' is damaged ({str(error)[:200]}); restore it from a copy"
-            ) from error
         if isinstance(saved, Source):  # its checksum becomes ours, so that each block is hashed only once
             self.crc, self.stored = saved.crc, saved.stored
         else:  # a view may skip part of the storage that the checksum covers

@@ -5,15 +5,17 @@ The arrays lie in folders of their own, or all in one OCDBT database. A step fol
 """
 
 import itertools
+import math
 import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
-from ckptbuild import limits, progress
+from ckptbuild import progress
 from ckptbuild.errors import BadFile, Unfinished, require
+from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.entries import Entry, is_url, verify
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import layout
@@ -26,7 +28,6 @@ Path = tuple[str, ...]
 
 _TREE, _STEP, _TEMPORARY = "_METADATA", "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
 _NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")
-_SMALL = 1 << 30  # bytes that an array may have, however few are stored: Zstandard packs zeros without limit
 
 # The fields of Optax's named tuples.
 _SLOTS = {"mu", "nu", "nu_max", "trace", "sum_of_squares", "e_g", "e_x", "v_row", "v_col", "v", "ema", "m", "n", "t"}
@@ -172,7 +173,6 @@ class _Item:
                 )
             _ = self.folder / name  # which refuses a name that leads out of the folder
             opening.append((path, kind, tensorstore.open({**spec, "path": name}, read=True, context=context)))
-        most = max(sum(file.stamp.size for file in self.files.values() if file.stamp) * limits.EXPANSION, _SMALL)
         for path, kind, future in opening:
             name = ".".join(path)
             with self.translating(name, Unfinished):
@@ -181,23 +181,19 @@ class _Item:
                 raise BadFile(
                     f"{self.folder}: '{name}' has the type {opened.dtype.name}, which ckptbuild does not read"
                 )
-            array = _Array(self, name, opened, plain=kind == "scalar")
-            if array.nbytes > most:
-                raise ValueError(f"'{name}' claims to hold more than the stored bytes can")
-            yield path, array
+            yield path, _Array(self, name, opened, plain=kind == "scalar")
 
 
 class _Array(Source):
     """A chunk, often the whole array, can only be decompressed whole. So each is, once, into a temporary file."""
 
-    __slots__ = ("array", "item", "plain", "spool", "unpacked", "unread")
+    __slots__ = ("array", "item", "plain", "unpacked", "unread")
 
     def __init__(self, item: _Item, name: str, array: Any, *, plain: bool) -> None:
         super().__init__(DTYPES[array.dtype.name], as_shape(array.shape), item.listing, name)
         self.item = item
         self.array = array
         self.plain = plain  # whether it was a Python number
-        self.spool: IO[bytes] | None = None
         self.unpacked: Tensor | None = None
         self.unread = 0
 
@@ -214,26 +210,26 @@ class _Array(Source):
                 self.unpacked, self.unread = self._unpack(), self.count
             data = self.unpacked.read(start, stop, scratch)
             self.unread -= stop - start
-            if self.unread <= 0 and self.spool:
-                self.spool.close()
-                self.spool = self.unpacked = None
+            if self.unread <= 0:
+                self.unpacked = None
         return data
 
     def _unpack(self) -> Tensor:
-        import tempfile
-
         from ckptbuild.tensors.pieces import Assembled, Piece
 
-        self.spool = spool = tempfile.NamedTemporaryFile()  # noqa: SIM115
         sides = list(zip(self.shape, self.array.chunk_layout.read_chunk.shape, strict=True))
         chunks = []
-        for corner in itertools.product(*(range(0, size, step) for size, step in sides)):
-            shape = tuple(min(step, size - low) for low, (size, step) in zip(corner, sides, strict=True))
-            chunks.append((corner, shape, spool.tell()))
-            spool.write(self._bytes(tuple(slice(low, low + size) for low, size in zip(corner, shape, strict=True))))
-            progress.current().advance(0)
-        spool.flush()
-        file = Entry(spool.name).open()
+
+        def blocks() -> Iterator[memoryview]:
+            offset = 0
+            for corner in itertools.product(*(range(0, size, step) for size, step in sides)):
+                shape = tuple(min(step, size - low) for low, (size, step) in zip(corner, sides, strict=True))
+                chunks.append((corner, shape, offset))
+                offset += math.prod(shape) * self.dtype.size
+                yield self._bytes(tuple(slice(low, low + size) for low, size in zip(corner, shape, strict=True)))
+                progress.current().advance(0)
+
+        file = spooled(self.file.label, self.nbytes, blocks())
         if all(shape[1:] == self.shape[1:] for _, shape, _ in chunks):  # whole rows, so they lie in order
             return Stored(self.dtype, self.shape, file, 0)
         pieces = [Piece(corner, Stored(self.dtype, shape, file, offset)) for corner, shape, offset in chunks]

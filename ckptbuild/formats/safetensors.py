@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ckptbuild import limits
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.formats import flat
 from ckptbuild.storage import digests
@@ -39,6 +40,10 @@ def read(entry: Entry) -> Checkpoint:
     start = 8 + int.from_bytes(file.read(0, 8), "little")
     header = json.loads(file.read(8, start - 8))
     metadata = dict(sorted((header.pop(_METADATA, None) or {}).items()))
+    if not all(type(value) is str for value in metadata.values()):
+        raise ValueError("its metadata is not all text")
+    if len(header) > limits.TENSORS:
+        raise limits.Exceeded(limits.TENSORS, "tensors")
     tensors: dict[str, Tensor] = {}
     end = 0
     for name, fields in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):

@@ -45,11 +45,14 @@ def survey(tree: Any) -> Survey:
     chosen = next((found for test in tests if (found := {path for path, node in plain if test(node)})), set())
 
     result = Survey({}, {}, walk.optimizers)
+    room = limits.HEADER_BYTES
     for path, node, optimizer in walk.holders:
         group = ".".join(path)
         mixed = path in chosen and not _is_pure(node) and _holds_array(node)
         for name, leaf in _leaves(node):
             key = f"{group}.{name}" if path else name
+            if (room := room - len(key)) < 0:
+                raise limits.Exceeded(limits.HEADER_BYTES, "bytes of names")
             if path in chosen and (not mixed or _is_array(leaf) or "." in name):
                 item = Item(leaf.tensor, Role.WEIGHT, name, group)
             else:
@@ -57,6 +60,8 @@ def survey(tree: Any) -> Survey:
             if key in result.items:
                 key += f"#{len(result.items)}"
             result.items[key], result.leaves[key] = item, leaf
+        if len(result.items) > limits.TENSORS:
+            raise limits.Exceeded(limits.TENSORS, "tensors")
     return result
 
 
@@ -64,6 +69,7 @@ class _Walk:
     def __init__(self) -> None:
         self.holders: list[tuple[_Path, Any, bool]] = []  # each container of tensors, and whether an optimizer has it
         self.optimizers: list[Any] = []
+        self.seen: set[int] = set()
         self.barren: set[int] = set()
         self.budget = limits.NODES
 
@@ -75,9 +81,12 @@ class _Walk:
             self.optimizers.append(node)
         before = len(self.holders)
         inner = [pair for pair in _children(node) if isinstance(pair[1], dict | list | Leaf)]
-        self.budget -= len(inner)
-        if self.budget < 0 or len(path) > limits.NESTING:
-            raise ValueError(f"it has over {limits.NODES:,} parts or {limits.NESTING} levels, which are the limits")
+        self.budget -= len(node) if id(node) in self.seen else len(inner)
+        self.seen.add(id(node))
+        if self.budget < 0:
+            raise limits.Exceeded(limits.NODES, "parts")
+        if len(path) > limits.NESTING:
+            raise limits.Exceeded(limits.NESTING, "levels of nesting")
         if any(type(child) is Leaf for _, child in inner):
             self.holders.append((path, node, optimizer))
         for name, child in inner:

@@ -10,11 +10,11 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.storage import system
+from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.base import File
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.crc import CRC32
@@ -40,13 +40,26 @@ def first_name(head: bytes) -> str:
     return head[_LOCAL.size : _LOCAL.size + int.from_bytes(head[26:28], "little")].decode(errors="replace")
 
 
+class _Bounded:
+    """`zipfile` reads as much as the end of an archive says that its directory has."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream, self.seek, self.tell, self.seekable = stream, stream.seek, stream.tell, stream.seekable
+
+    def read(self, size: int = -1) -> bytes:
+        if size > limits.HEADER_BYTES:
+            raise limits.Exceeded(limits.HEADER_BYTES, "bytes in a zip directory")
+        return self.stream.read(size)
+
+
 class Archive:
     def __init__(self, file: File) -> None:
         import zipfile
 
         self.file = file
+        stream: Any = _Bounded(file.stream())
         with self.translating(Unfinished, "truncated: its zip directory is missing or broken"):
-            self.zip = zipfile.ZipFile(file.stream())
+            self.zip = zipfile.ZipFile(stream)
         self.members = {info.filename: info for info in self.zip.infolist()}
 
     @contextmanager
@@ -83,7 +96,7 @@ class Archive:
         """The whole of a member that is metadata."""
         size = self.members[name].file_size
         if size > limits.HEADER_BYTES:
-            raise BadFile(f"{self.file.label}: '{name}' is past the limit of {limits.HEADER_BYTES:,} bytes")
+            raise limits.Exceeded(limits.HEADER_BYTES, f"bytes in '{name}'")
         return bytes(self.tensor(name, UINT8, (size,)).load())
 
     def data_offset(self, info: "ZipInfo") -> int:
@@ -120,26 +133,19 @@ class _Inflated(_Member):
     def __init__(self, archive: Archive, info: "ZipInfo", dtype: DType, shape: Shape, skip: int, stored: int) -> None:
         super().__init__(archive, info, dtype, shape, skip, stored)
         self.lock = threading.Lock()
-        self.spool: IO[bytes] | None = None
+        self.spool: File | None = None
         self.unread = 0
 
     def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
-        import shutil
-        import tempfile
-
         data = scratch.take((stop - start) * self.dtype.size)
         with self.lock, self.archive.translating(BadFile, f"'{self.name}' is damaged"):
             if self.spool is None:
-                spool = tempfile.TemporaryFile()  # noqa: SIM115
                 with self.archive.zip.open(self.info) as member:
-                    shutil.copyfileobj(member, spool, 1 << 20)
-                spool.flush()
-                self.spool, self.unread = spool, self.count
-            if system.read_at(self.spool.fileno(), data, self.skip + start * self.dtype.size) != len(data):
-                raise EOFError("it ends early")
+                    self.spool = spooled(self.name, self.info.file_size, iter(partial(member.read, 1 << 20), b""))
+                self.unread = self.count
+            self.spool.read_into(data, self.skip + start * self.dtype.size)
             self.unread -= stop - start
             if self.unread <= 0:
-                self.spool.close()
                 self.spool = None
         return data
 

@@ -56,6 +56,22 @@ class File(ABC):
         return io.BufferedReader(_Stream(self))
 
 
+class Window(File):
+    """A range of a file, as a file."""
+
+    def __init__(self, file: File, offset: int, size: int) -> None:
+        file.check(offset, size)
+        super().__init__(file.label, size)
+        self.file = file
+        self.offset = offset
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self.file.read_into(buffer, self.offset + offset)
+
+    def expect(self, offset: int, size: int) -> None:
+        self.file.expect(self.offset + offset, size)
+
+
 class _Stream(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self.file = file

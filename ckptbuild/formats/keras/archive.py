@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ckptbuild import progress
 from ckptbuild.errors import BadFile
 from ckptbuild.formats import zips
-from ckptbuild.storage.base import File
-from ckptbuild.storage.entries import Entry
+from ckptbuild.formats.spool import spooled
+from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.dtypes import UINT8
 from ckptbuild.tensors.layout import Part
@@ -16,22 +16,6 @@ from ckptbuild.tensors.sources import Source
 from ckptbuild.tensors.tensor import Tensor
 
 CONFIG, TREE = "config.json", "model.weights.h5"
-
-
-class Window(File):
-    """A range of a file, as a file."""
-
-    def __init__(self, file: File, offset: int, size: int) -> None:
-        file.check(offset, size)
-        super().__init__(file.label, size)
-        self.file = file
-        self.offset = offset
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        self.file.read_into(buffer, self.offset + offset)
-
-    def expect(self, offset: int, size: int) -> None:
-        self.file.expect(self.offset + offset, size)
 
 
 class _Checked(Window):
@@ -50,21 +34,6 @@ class _Checked(Window):
         super().read_into(buffer, offset)
 
 
-class _Unpacked(Window):
-    """HDF5 must seek and deflate cannot, so the tree of an archive that was zipped anew goes to a temporary file."""
-
-    def __init__(self, member: Source) -> None:
-        import tempfile
-        import weakref
-
-        spool = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, spool.close)
-        for block in member.blocks(Scratch()):
-            spool.write(block)
-        spool.flush()
-        super().__init__(Entry(spool.name, member.file.label).open(), 0, member.count)
-
-
 class Contents(NamedTuple):
     tree: File
     checked: File  # the same bytes, for reading tensors
@@ -80,8 +49,8 @@ def read(file: File) -> Contents:
     members = {name: archive.tensor(name, UINT8, (archive.members[name].file_size,)) for name in names}
     rest: dict[str, Tensor] = {name: member for name, member in members.items() if name not in (TREE, CONFIG)}
     tree, config = members[TREE], archive.read(CONFIG)
-    if archive.members[TREE].compress_type:
-        unpacked = _Unpacked(tree)
+    if archive.members[TREE].compress_type:  # HDF5 must seek, and deflate cannot
+        unpacked = spooled(file.label, tree.count, tree.blocks(Scratch()))
         return Contents(unpacked, unpacked, config, rest)
     offset = archive.data_offset(archive.members[TREE])
     return Contents(Window(file, offset, tree.count), _Checked(file, offset, tree), config, rest)

@@ -16,7 +16,6 @@ from ckptbuild.tensors.tensor import Tensor, as_shape
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _OPAQUE = "V2"  # HDF5 has no bfloat16 of its own: Keras stores two opaque bytes
-_SMALL = 1 << 26  # bytes that a dataset may have, however few are stored
 
 
 class Value(NamedTuple):
@@ -109,7 +108,7 @@ def read(file: File, checked: File) -> Tree:
         opened = _Opened(file)
         for path, node in _walk(file, opened.root, "", set()):
             if len(tree.nodes) > limits.TENSORS:
-                raise BadFile(f"{file.label}: it is past the limit of {limits.TENSORS:,} groups and datasets")
+                raise limits.Exceeded(limits.TENSORS, "groups and datasets")
             attributes = {name: _value(node.attrs, name, node.attrs.get_id(name).dtype) for name in node.attrs}
             if isinstance(node, _h5py().Group):
                 tree.nodes[path] = Node(attributes)
@@ -124,8 +123,10 @@ def read(file: File, checked: File) -> Tree:
 
 def _walk(file: File, group: Any, path: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
     h5py = _h5py()
-    if group.id in seen or path.count("/") > limits.NESTING:
-        raise ValueError(f"the group '{path}' is linked twice, or lies over {limits.NESTING} levels deep")
+    if group.id in seen:
+        raise ValueError(f"the group '{path}' is linked twice")
+    if path.count("/") > limits.NESTING:
+        raise limits.Exceeded(limits.NESTING, "levels of nesting")
     seen.add(group.id)
     yield path, group
     for name in sorted(group):
@@ -160,9 +161,8 @@ def _tensor(opened: _Opened, checked: File, path: str, dataset: Any) -> Tensor |
     """None for a dataset that holds something else than numbers."""
     stored = dataset.id.get_type()
     dtype = BFLOAT16 if dataset.dtype == _OPAQUE or stored == _brain_float() else DTYPES.get(dataset.dtype.name)
-    most = max(dataset.id.get_storage_size() * limits.EXPANSION, _SMALL) if dtype else limits.HEADER_BYTES
-    if (dataset.size or 0) * dataset.dtype.itemsize > most:
-        raise ValueError(f"'{path}' claims to hold more than its stored bytes can")
+    if dtype is None and (dataset.size or 0) * dataset.dtype.itemsize > limits.HEADER_BYTES:
+        raise limits.Exceeded(limits.HEADER_BYTES, "bytes in a dataset that is no tensor")
     if dtype is None or dataset.shape is None:
         return None
     shape, offset = as_shape(dataset.shape), dataset.id.get_offset()

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable, Container
 from typing import Any
 
+from ckptbuild import limits
 from ckptbuild.formats.pickles.objects import Call, Global, OldText, Persistent
 
 _TEXT = (str, OldText, bytes, bytearray)
@@ -68,11 +69,14 @@ class _Writer:
     def save_all(self, values: Any, opcode: bytes) -> None:
         for value in values:
             self.save(value)
+            if len(self.out) > limits.HEADER_BYTES:  # numbers and short texts are written out for each use
+                raise limits.Exceeded(limits.HEADER_BYTES, "bytes in a pickle")
         self.out += opcode
 
     def save_text(self, value: Any) -> None:
         if type(value) is OldText:
-            opcode, width, data = pickle.BINSTRING, 4, value.encode("latin-1")
+            opcode, width = (pickle.SHORT_BINSTRING, 1) if len(value) < 256 else (pickle.BINSTRING, 4)
+            data = value.encode("latin-1")
         elif type(value) is str:
             opcode, width, data = pickle.BINUNICODE, 4, value.encode("utf-8", "surrogatepass")
         else:

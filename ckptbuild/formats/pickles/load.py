@@ -7,6 +7,7 @@ import io
 import pickle
 import pickletools
 import struct
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
@@ -19,6 +20,7 @@ _LITERALS = {
     *("INT", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "UNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
+_SETS = {kind: Global("builtins", kind) for kind in ("set", "frozenset")}
 _SINGLETONS = {"NONE": None, "NEWTRUE": True}
 
 
@@ -52,13 +54,14 @@ class _Machine:
         self.references: list[Persistent] = []
         self.users: list[Call] = []
         self.protocol = 0
+        self.room = limits.NODES
 
     def run(self, at: int) -> int:
         """The opcodes that make up a tensor's record are inline, commonest first. `step` does the rest."""
         data, stack, memo, marks = self.data, self.stack, self.memo, self.marks
         push = stack.append
         try:
-            while True:
+            for _ in repeat(None, limits.OPCODES):
                 code = data[at]
                 at += 1
                 if code == 114:  # LONG_BINPUT
@@ -113,19 +116,28 @@ class _Machine:
                     argument = opcode.arg.reader(self.stream) if opcode.arg else None
                     at = self.stream.tell()
                     self.step(opcode.name, argument)
+            raise limits.Exceeded(limits.OPCODES, "opcodes in a pickle")
         finally:
             if at + 4 > len(data):
                 self.stream.seek(len(data))
 
+    def charge(self, count: int) -> None:
+        """One byte makes a container of a hundred, so these have a limit of their own."""
+        self.room -= count
+        if self.room < 0:
+            raise limits.Exceeded(limits.NODES, "parts")
+
     def call(self, callee: Any, args: Any, opcode: bytes, keywords: Any = None) -> Call:
         if type(args) is not tuple:
             raise ValueError("a call's arguments are not a tuple")
+        self.charge(1)
         made = Call(callee, args, opcode, keywords)
         if args and type(args[0]) is Persistent:
             self.users.append(made)
         elif args and made.path == "collections.OrderedDict":  # Python 2 passed the items as an argument
             made.args = ()
-            _set_items(made, [part for pair in args[0] for part in pair])
+            self.charge(len(args[0]))
+            _set_items(made, [part for key, value in args[0] for part in (key, value)])
         return made
 
     def marked(self) -> list[Any]:
@@ -148,12 +160,14 @@ class _Machine:
                 stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
             case "EMPTY_DICT" | "DICT":
                 values = self.marked() if name == "DICT" else []
+                self.charge(1)
                 push({})
                 _set_items(stack[-1], values)
             case "SETITEM" | "SETITEMS":
                 values = self.marked() if name == "SETITEMS" else [pop(-2), pop()]
                 _set_items(stack[-1], values)
             case "EMPTY_LIST" | "LIST":
+                self.charge(1)
                 push(self.marked() if name == "LIST" else [])
             case "APPEND" | "APPENDS":
                 values = self.marked() if name == "APPENDS" else [pop()]
@@ -164,7 +178,7 @@ class _Machine:
                 target.extend(values)
             case "EMPTY_SET" | "FROZENSET":  # as calls, which keeps their order
                 kind, values = ("set", []) if name == "EMPTY_SET" else ("frozenset", self.marked())
-                push(Call(Global("builtins", kind), (values,)))
+                push(self.call(_SETS[kind], (values,), pickle.REDUCE))
             case "ADDITEMS":
                 values = self.marked()
                 stack[-1].args[0].extend(values)
@@ -174,6 +188,7 @@ class _Machine:
                 module, member = pop(-2), pop()
                 if type(module) is not str or type(member) is not str:
                     raise ValueError("a global's name is not text")
+                self.charge(1 + len(module + member) // 100)  # the text may be shared, but its path is a copy
                 push(Global(module, member))
             case "NEWOBJ":
                 push(self.call(pop(-2), pop(), pickle.NEWOBJ))
@@ -216,5 +231,5 @@ def _set_items(target: Any, values: list[Any]) -> None:
             for part in parts:
                 parts += part if type(part) is tuple else ()
                 if len(parts) > limits.NESTING:
-                    raise ValueError(f"a key has over {limits.NESTING} parts, which is the limit")
+                    raise limits.Exceeded(limits.NESTING, "parts in a key")
     target.update(zip(keys, values[1::2], strict=True))

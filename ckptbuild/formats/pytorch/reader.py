@@ -21,6 +21,7 @@ _REBUILDS = {f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2",
 _PARAMETERS = {f"torch._utils._rebuild_parameter{tail}" for tail in ("", "_with_state")}
 _SUBCLASSES = {f"torch._tensor._rebuild_from_type{tail}" for tail in ("", "_v2")}
 _NUMPY_SCALARS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i"}
+_ENTRY = 5  # a dict's entry takes as much memory as this many of a list's
 
 
 class Native(NamedTuple):
@@ -101,6 +102,7 @@ class _Simplifier:
         self.storages: dict[tuple[str, DType], tuple[Tensor, bool]] = {}  # and whether it is a tensor in its own right
         self.copies: dict[int, Any] = {}
         self.origins: dict[int, int] = {}
+        self.room = limits.OPCODES  # many objects may share one state or one tuple of arguments, and each gets a copy
         calls = {call: _geometry(call.args[0], call) for call in container.pickle.users if call.path in _REBUILDS}
         for geometry in calls.values():  # those that fill their storage come first, and the rest are views of them
             key, dtype, stored, offset, shape, strides = geometry
@@ -127,19 +129,26 @@ class _Simplifier:
             return value
         if id(value) not in self.copies:
             if depth > limits.NESTING:
-                raise ValueError(f"it is nested over {limits.NESTING} deep, which is the limit")
+                raise limits.Exceeded(limits.NESTING, "levels of nesting")
             self.copies[id(value)] = None  # what a cycle finds
             copy = self.copies[id(value)] = self.copy(value, depth + 1)
             self.origins[id(copy)] = id(value)
         return self.copies[id(value)]
 
+    def charge(self, count: int) -> None:
+        self.room -= count
+        if self.room < 0:
+            raise limits.Exceeded(limits.OPCODES, "parts, once shared ones are copied")
+
     def copy(self, value: Any, depth: int) -> Any:
         if type(value) is dict:
+            self.charge(len(value) * _ENTRY)
             names = (key if isinstance(key, str | int) else index for index, key in enumerate(value))
             return {name: self.simplify(child, depth) for name, child in zip(names, value.values(), strict=True)}
         if type(value) is Persistent:
             return self.leaf(value, _geometry(value)) if is_storage(value) else None
         if type(value) is not Call:
+            self.charge(len(value))
             return [self.simplify(child, depth) for child in value]
         if value.path in _PARAMETERS:
             return self.simplify(value.args[0], depth)
@@ -152,29 +161,30 @@ class _Simplifier:
             return (StateDict if saved_by_module else dict)(self.copy(value.items, depth))
         if type(value.state) is dict:
             attributes = self.copy(value.state, depth)
-            return _module_state(attributes) if "_parameters" in attributes else attributes
+            return self.module_state(attributes) if "_parameters" in attributes else attributes
         return self.copy(value.appends or [*value.args, value.state], depth)
 
     def leaf(self, origin: Any, geometry: _Geometry) -> Leaf:
         self.leaves[origin] = Leaf(self.tensor(geometry), origin)
         return self.leaves[origin]
 
+    def module_state(self, attributes: dict[str, Any]) -> StateDict:
+        """What `state_dict()` would give for a pickled module."""
 
-def _module_state(attributes: dict[str, Any]) -> StateDict:
-    """What `state_dict()` would give for a pickled module."""
+        def part(name: str) -> Any:
+            found = attributes[name] if isinstance(attributes.get(name), dict) else {}
+            self.charge(len(found) * _ENTRY)
+            return found
 
-    def part(name: str) -> Any:
-        return attributes[name] if isinstance(attributes.get(name), dict) else {}
-
-    transient = (attributes.get("_non_persistent_buffers_set") or [[]])[0] or []
-    own = {**part("_parameters"), **part("_buffers")}
-    state = StateDict({name: leaf for name, leaf in own.items() if type(leaf) is Leaf and name not in transient})
-    for prefix, child in part("_modules").items():
-        if type(child) is StateDict:
-            state.update({f"{prefix}.{name}": leaf for name, leaf in child.items()})
-            if len(state) > limits.TENSORS:
-                raise ValueError(f"it has over {limits.TENSORS:,} tensors, which is the limit")
-    return state
+        transient = (attributes.get("_non_persistent_buffers_set") or [[]])[0] or []
+        own = {**part("_parameters"), **part("_buffers")}
+        self.charge(len(own) * len(transient))
+        state = StateDict({name: leaf for name, leaf in own.items() if type(leaf) is Leaf and name not in transient})
+        for prefix, child in part("_modules").items():
+            if type(child) is StateDict:
+                self.charge(sum(2 * _ENTRY + len(f"{prefix}{name}") // 8 for name in child))
+                state.update({f"{prefix}.{name}": leaf for name, leaf in child.items()})
+        return state
 
 
 def _numpy_scalar(dtype: Any, data: Any = None) -> int | float | None:

@@ -38,7 +38,7 @@ def open_container(file: File) -> Container:
 
 def _open_zip(file: File) -> Container:
     archive = zips.Archive(file)
-    folder = next(iter(archive.members)).split("/")[0]
+    folder = next(iter(archive.members), "").split("/")[0]
     if f"{folder}/constants.pkl" in archive.members:
         raise BadFile(
             f"{file.label}: a TorchScript archive, which ckptbuild does not read; "
@@ -93,4 +93,4 @@ def _leading_pickles(file: File) -> tuple[bytes, list[Loaded]]:
 
 def is_storage(value: Any) -> bool:
     """The other kind of reference is to a module's class, with its source, in old files."""
-    return type(value) is Persistent and value.id[0] == "storage"
+    return type(value) is Persistent and type(value.id) in (tuple, list) and "storage" in value.id[:1]

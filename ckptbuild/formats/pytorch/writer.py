@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ckptbuild import limits
 from ckptbuild.errors import Error
 from ckptbuild.formats import pickles, zips
 from ckptbuild.formats.pickles import Call, Global, Persistent
@@ -25,6 +26,8 @@ def lay_out(checkpoint: Checkpoint) -> Layout:
         pickle = _flat(checkpoint, storages) if checkpoint.native is None else _like_input(checkpoint, storages)
     except RecursionError:
         raise Error(f"{checkpoint.label}: its objects are nested too deep to write; export the weights") from None
+    except limits.Exceeded as error:
+        raise Error(f"{checkpoint.label}: its copy would be {error}; export the weights to safetensors") from None
     members: list[tuple[str, Sequence[bytes | Tensor]]] = [
         ("data.pkl", [pickle]),
         ("byteorder", [b"little"]),

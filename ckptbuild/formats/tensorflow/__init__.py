@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ckptbuild import limits
 from ckptbuild.errors import Error
 from ckptbuild.formats import flat
 from ckptbuild.formats.tensorflow import bundle, objects, opaque, roles, table, v1, wire
@@ -90,6 +91,8 @@ def _open(entry: Entry) -> tuple[Entry, dict[str, Tensor]]:
 
 
 def of_tensors(label: str, tensors: dict[str, Tensor]) -> Checkpoint:
+    if objects.KEY in tensors and tensors[objects.KEY].nbytes > limits.HEADER_BYTES:
+        raise limits.Exceeded(limits.HEADER_BYTES, "bytes in an object graph")
     graph = objects.parse(opaque.strings_of(tensors.pop(objects.KEY))[0]) if objects.KEY in tensors else None
     items = roles.by_graph(tensors, graph) if graph else roles.by_name(tensors)
     scalars = flat.scalars({item.name: item.tensor for item in items.values()})

@@ -22,7 +22,7 @@ def variable_names(meta: Entry, which: str) -> list[str]:
         if isinstance((top := wire.record(graph)).get(1), int):  # a SavedModel begins with its version
             graph = top[2]
         collections = {wire.text(pair[1]): pair.get(2, b"") for pair in map(wire.record, wire.repeated(graph, 4))}
-        names = [name for wanted in _COLLECTIONS[which] for name in _keys(bytes(collections.get(wanted, b"")))]
+        names = [name for wanted in _COLLECTIONS[which] for name in _keys(wire.whole(collections.get(wanted, b"")))]
     except (ValueError, LookupError, TypeError) as error:
         raise BadFile(f"{meta}: not a whole, binary .meta file ({error}); restore it from a copy") from error
     if not names:

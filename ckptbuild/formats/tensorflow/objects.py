@@ -81,7 +81,7 @@ class Graph:
                     path = self.paths[child] = f"{self.paths[index]}/{name}" if index else name
                     queue.append(child)
                     if (room := room - len(path)) < 0:
-                        raise ValueError("its object graph is nested past the limit")
+                        raise limits.Exceeded(limits.HEADER_BYTES, "bytes of names")
 
     def reach(self, starts: Iterable[int], allowed: Callable[[str, int], bool] = lambda name, child: True) -> set[int]:
         """These nodes, and all that edges lead to from them."""

@@ -55,8 +55,8 @@ class Block(NamedTuple):
 def _inflate(data: bytes) -> bytes:
     import cramjam
 
-    if varint(data, 0)[0] > min(limits.HEADER_BYTES, len(data) * limits.EXPANSION):
-        raise ValueError("a compressed block expands past the limit")
+    if varint(data, 0)[0] > (most := min(limits.HEADER_BYTES, len(data) * limits.EXPANSION)):
+        raise limits.Exceeded(most, "bytes from this compressed block")
     try:
         return bytes(cramjam.snappy.decompress_raw(data))
     except cramjam.DecompressionError as error:
@@ -111,10 +111,10 @@ def load(file: File) -> dict[bytes, bytes]:
         for key, value in rows(block.load()):
             found[key] = bytes(value)
             room -= len(key) + len(value)
-            if room < 0 or len(found) > 2 * limits.TENSORS:  # a sliced tensor has two rows or more
-                raise BadFile(
-                    f"{file.label}: past the limit of {limits.HEADER_BYTES:,} bytes or {limits.TENSORS:,} tensors"
-                )
+            if room < 0:
+                raise limits.Exceeded(limits.HEADER_BYTES, "bytes in an index")
+            if len(found) > 2 * limits.TENSORS:  # a sliced tensor has two rows or more
+                raise limits.Exceeded(limits.TENSORS, "tensors")
     return found
 
 

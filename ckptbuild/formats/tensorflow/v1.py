@@ -48,7 +48,7 @@ def read(files: Sequence[File]) -> dict[str, Tensor]:
             if not declared:
                 raise BadFile(f"{file.label}: a LevelDB table, but not a TensorFlow checkpoint; check the path")
             saved = wire.record(wire.record(row)[2])
-            name, part = wire.text(saved[1]), shapes.slice_of(bytes(saved.get(2, b"")))
+            name, part = wire.text(saved[1]), shapes.slice_of(wire.whole(saved.get(2, b"")))
             dtype, shape = declared[name]
             tensor = _tensor(dtype, shapes.sizes_of(part, shape), saved.get(3, b""), block)
             parts.setdefault(name, []).append((part, tensor))
@@ -81,11 +81,11 @@ def _tensor(dtype: DType, shape: Shape, proto: wire.Data, block: Stored | None) 
         for _ in block.blocks(Scratch()):
             pass
     if dtype == opaque.STRING:
-        return opaque.of_strings(wire.repeated(bytes(proto), _STRINGS), shape)
+        return opaque.of_strings(wire.repeated(wire.whole(proto), _STRINGS), shape)
     values = wire.record(proto).get(_FIELDS.get(dtype.name, 7), b"")
     if bare and block and len(values) == math.prod(shape) * dtype.size > 0:
         return _Run(dtype, shape, block, values.offset - block.offset)
-    return Constant(dtype, shape, bytes(values) if bare else _widened(bytes(values), dtype.size))
+    return Constant(dtype, shape, wire.whole(values) if bare else _widened(wire.whole(values), dtype.size))
 
 
 def _widened(varints: bytes, size: int) -> bytes:

@@ -86,9 +86,14 @@ def repeated(data: Data, number: int) -> list[Any]:
     return [value for found, value in fields(data) if found == number]
 
 
+def whole(data: Data) -> bytes:
+    """A field's bytes. A damaged one may be a number, of which `bytes` would make that many zeros."""
+    return bytes(data[:])
+
+
 def text(data: Data) -> str:
     """A name. TensorFlow allows any bytes in one, and `raw` gives them back."""
-    return bytes(data).decode(errors="surrogateescape")
+    return whole(data).decode(errors="surrogateescape")
 
 
 def raw(name: str) -> bytes:
