@@ -22,6 +22,7 @@ METHODS = {
     ],
     "method: weighted, weights: [0.7, -0.2, 1e-3, 3]": [0.7, -0.2, 1e-3, 3.0],
 }
+SHARING = ["method: ema, decay: 0.37", *(f"method: weighted, weights: [1e5, -1e5, {last}]" for last in (0.3, -0.3))]
 
 
 @pytest.fixture(params=["kernel", "torch on the CPU", "cuda"])
@@ -117,7 +118,7 @@ def test_ties_go_to_even_for_every_pair_of_neighbours(average, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("keys", ["method: ema, decay: 0.37", "method: weighted, weights: [1e5, -1e5, 0.3]"])
+@pytest.mark.parametrize("keys", SHARING)
 def test_what_all_inputs_share_keeps_its_bits(average, keys, dtype):
     shared = random_states(1, dtype)[0] | {"mask": torch.tensor([-math.inf, -0.0, 0.0, math.nan], dtype=dtype)}
     shared["zeros"] = torch.tensor([-0.0, 0.0], dtype=dtype)

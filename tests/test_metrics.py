@@ -28,7 +28,7 @@ def declare(project, table=None, best="count: 2, metric: loss, mode: min"):
         ",step,loss\n0,10.0,9e-1\n1,20.0,2.5E-1\n2,30.0,.5\n",
         "step,loss\n20,5\nstep,loss\n20,0.25\n30,0.5\n10,0.9",
         "file,loss\n./run/step-10.safetensors,0.9\nstep-20.safetensors,0.25\nrun\\step-30,0.5\n",
-        '{"step": 10, "loss": 0.9}\n\n{"step": 20, "loss": 0.25}\n{"step": 30, "lr": 1}\n{"step": 30, "loss": 0.5}\n{"st',
+        '{"step":10,"loss":0.9}\n\n{"step": 20, "loss": 0.25}\n{"step": 30, "lr": 1}\n{"step": 30, "loss": 0.5}\n{"st',
     ],
 )
 def test_a_metrics_file_as_people_save_it(project, table):

@@ -53,7 +53,8 @@ class TorchFold:
             total = None
             for block, kind, weight in zip(blocks, dtypes, weights, strict=True):
                 data = torch.frombuffer(block, dtype=torch.uint8).to(self.device, non_blocking=True, copy=True)
-                term = data.view(getattr(torch, kind.name)).double()
+                values = data.view(getattr(torch, kind.name))
+                term = values.to(torch.float64, copy=True)
                 if weight != 1:
                     term.mul_(weight)  # not `add_(alpha=)`, which fuses the two roundings
                 total = term if total is None else total.add_(term)
@@ -62,4 +63,7 @@ class TorchFold:
             total.div_(torch.full((1,), divisor, dtype=torch.float64, device=self.device))
             result = total if dtype == FLOAT64 else total.float().to(getattr(torch, dtype.name))
             torch.frombuffer(out, dtype=torch.uint8).copy_(result.view(torch.uint8), non_blocking=True)
-            return bool(result.isfinite().all())  # which waits for the copies
+            ordinary = result.isfinite()
+            if min(weights) < 0:
+                ordinary &= (values != 0) | ~values.signbit()
+            return bool(ordinary.all())  # which waits for the copies

@@ -24,7 +24,7 @@ _STORED = {FLOAT64: _DOUBLE, FLOAT32: _FLOAT, FLOAT16: ir.HalfType(), BFLOAT16: 
 _EXPONENT = {FLOAT64: 0x7FF << 52, FLOAT32: 0xFF << 23, FLOAT16: 0x1F << 10, BFLOAT16: 0xFF << 7}
 
 _compiling = threading.Lock()
-_kernels: dict[tuple[tuple[DType, ...], DType], Any] = {}
+_kernels: dict[tuple[tuple[DType, ...], DType, bool], Any] = {}
 
 
 def fold(
@@ -36,18 +36,18 @@ def fold(
     dtype: DType,
     scratch: Scratch,
 ) -> bool:
-    """Fill `out`, which may be the first block. True if every result is finite."""
-    kernel = _kernels.get((dtypes, dtype))
+    """A `sums.Fold`."""
+    kernel = _kernels.get(variant := (dtypes, dtype, min(weights) < 0))
     if kernel is None:
         with _compiling:
-            kernel = _kernels[dtypes, dtype] = _compile(dtypes, dtype)
+            kernel = _kernels[variant] = _compile(*variant)
     address, pin = ctypes.addressof, ctypes.c_char.from_buffer
     addresses = [address(pin(block)) for block in blocks]
     return not kernel(len(out) // dtype.size, address(pin(out)), divisor, *addresses, *weights)
 
 
 @cache
-def _compile(dtypes: tuple[DType, ...], dtype: DType) -> Any:
+def _compile(dtypes: tuple[DType, ...], dtype: DType, subtracts: bool) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     features = binding.get_host_cpu_features()
@@ -55,7 +55,7 @@ def _compile(dtypes: tuple[DType, ...], dtype: DType) -> Any:
         raise Error("float16 needs a processor with F16C instructions; in a virtual machine, expose the host's")
     target = binding.Target.from_default_triple()
     machine = target.create_target_machine(cpu=binding.get_host_cpu_name(), features=features.flatten(), jit=True)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(_module(dtypes, dtype))), machine)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(_module(dtypes, dtype, subtracts))), machine)
     engine.finalize_object()
     terms = len(dtypes)
     pointer, double = ctypes.c_void_p, ctypes.c_double
@@ -65,17 +65,16 @@ def _compile(dtypes: tuple[DType, ...], dtype: DType) -> Any:
     return kernel
 
 
-def _module(dtypes: tuple[DType, ...], dtype: DType) -> Any:
+def _module(dtypes: tuple[DType, ...], dtype: DType, subtracts: bool) -> Any:
     module = ir.Module()
     arguments = [_I64, _POINTER, _DOUBLE, *[_POINTER] * len(dtypes), *[_DOUBLE] * len(dtypes)]
     function = ir.Function(module, ir.FunctionType(_I32, arguments), "fold")
     builder = ir.IRBuilder(function.append_basic_block())
     count = function.args[0]
     bulk = builder.and_(count, _I64(-_LANES))
-    nonfinite = builder.or_(
-        _Loop(builder, _LANES).emit(dtypes, dtype, _I64(0), bulk), _Loop(builder, 1).emit(dtypes, dtype, bulk, count)
-    )
-    builder.ret(builder.zext(nonfinite, _I32))
+    ranges = (_LANES, _I64(0), bulk), (1, bulk, count)
+    special = [_Loop(builder, lanes).emit(dtypes, dtype, subtracts, start, stop) for lanes, start, stop in ranges]
+    builder.ret(builder.zext(builder.or_(*special), _I32))
     return module
 
 
@@ -121,8 +120,8 @@ class _Loop:
         rounded = build.select(build.fcmp_unordered("uno", single, single), self.constant(_I32, 0x7FC0), rounded)
         return build.trunc(rounded, self.vector(_I16))
 
-    def emit(self, dtypes: tuple[DType, ...], dtype: DType, start: Any, stop: Any) -> Any:
-        """The loop; its value is whether any result was not finite."""
+    def emit(self, dtypes: tuple[DType, ...], dtype: DType, subtracts: bool, start: Any, stop: Any) -> Any:
+        """The loop; its value is whether any element was special."""
         build = self.builder
         _, out, divisor, *terms = build.function.args
         divisor, *weights = (self.repeat(number) for number in (divisor, *terms[len(dtypes) :]))
@@ -138,13 +137,17 @@ class _Loop:
         total = None
         for pointer, kind, weight in zip(terms, dtypes, weights, strict=False):
             place = build.gep(pointer, [index], source_etype=_STORED[kind])
-            term = build.fmul(weight, self.widen(build.load(place, align=1, typ=self.vector(_STORED[kind])), kind))
+            value = self.widen(build.load(place, align=1, typ=self.vector(_STORED[kind])), kind)
+            term = build.fmul(weight, value)
             total = term if total is None else build.fadd(total, term)
         result = self.narrow(build.fdiv(total, divisor), dtype)
         build.store(result, build.gep(out, [index], source_etype=_STORED[dtype]), align=1)
         integer = ir.IntType(8 * dtype.size)
         exponent = self.constant(integer, _EXPONENT[dtype])
         special = build.icmp_unsigned("==", build.and_(build.bitcast(result, self.vector(integer)), exponent), exponent)
+        if subtracts:
+            minus_zero = self.constant(_I64, -(1 << 63))
+            special = build.or_(special, build.icmp_unsigned("==", build.bitcast(value, self.vector(_I64)), minus_zero))
         for variable, first, following in (
             (index, start, build.add(index, _I64(self.lanes))),
             (flags, self.constant(_I1, 0), build.or_(flags, special)),

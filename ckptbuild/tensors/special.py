@@ -1,16 +1,13 @@
 """The slow, rare part of a sum: values that all inputs share, NaNs, infinities and negative variances."""
 
-import re
-
 import numpy as np
 
 from ckptbuild.errors import Error
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.arrays import bits, values
 from ckptbuild.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, real
-from ckptbuild.tensors.sums import Sum, fold_on
+from ckptbuild.tensors.sums import VARIANCE, Sum, fold_on
 
-_VARIANCE = re.compile(r"running_var|moving_variance|batch_?normalization[^/]*/vars/3$")
 # Processors differ in the NaN that they make, so every computed one becomes this.
 _NAN = {FLOAT64: 0x7FF8 << 48, FLOAT32: 0x7FC0 << 16, FLOAT16: 0x7E00, BFLOAT16: 0x7FC0}
 
@@ -49,5 +46,5 @@ def settle(tensor: Sum, start: int, stop: int, out: memoryview, scratch: Scratch
             raise Error(
                 f"{formula.labels[-1]}: '{tensor.name}' overflows {tensor.dtype.name}; choose a 'dtype' with more range"
             )
-    if formula.subtracts and _VARIANCE.search(tensor.name) and (result < 0).any():
+    if formula.subtracts and VARIANCE.search(tensor.name) and (result < 0).any():
         raise Error(f"the weights make the variance '{tensor.name}' negative; list it under 'copy' to take the newest")

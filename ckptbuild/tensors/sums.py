@@ -1,5 +1,6 @@
 """Weighted sums of tensors. An average is one, and so is a cast."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -9,8 +10,11 @@ from ckptbuild.tensors.dtypes import FLOAT64, DType, real
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
 
+# (blocks, their types, weights, divisor, out, its type, scratch). `out` may be the first block. The result is False
+# if an element is special: its result is not finite, or it is -0.0 in the last block and a weight is negative.
 Fold = Callable[[Sequence[memoryview], tuple[DType, ...], Sequence[float], float, memoryview, DType, Scratch], bool]
 
+VARIANCE = re.compile(r"running_var|moving_variance|batch_?normalization[^/]*/vars/3$")
 _GROUP = 8  # inputs held at once. Further ones are added to a float64 subtotal, which changes no bit.
 
 
@@ -66,16 +70,22 @@ class Sum(Tensor):
             if first + _GROUP < len(self.inputs):
                 fold(blocks, dtypes, weights, 1.0, subtotal, FLOAT64, scratch)
             else:
-                finite = fold(blocks, dtypes, weights, formula.divisor, out, dtype, scratch)
+                ordinary = fold(blocks, dtypes, weights, formula.divisor, out, dtype, scratch)
             scratch.used = floor
         scratch.used = mark
-        # Equal inputs come back by themselves once rounded, unless the output is float64 or the weights cancel.
-        wide = dtype == FLOAT64 and formula.keeps and not formula.subtotal and len(self.inputs) > 1
-        if not finite or formula.subtracts or wide:
+        if not ordinary or ((formula.subtracts or dtype == FLOAT64) and self._is_delicate()):
             from ckptbuild.tensors.special import settle
 
             settle(self, start, stop, out, scratch)
         return out
+
+    def _is_delicate(self) -> bool:
+        """Whether each block needs settling. Elsewhere, rounding gives equal inputs their bits back by itself."""
+        formula, count = self.formula, len(self.inputs)
+        if formula.subtracts and (count > _GROUP or formula.divisor < 0 or VARIANCE.search(self.name)):
+            return True
+        wide = FLOAT64 in (real(self.dtype), real(self.inputs[-1].dtype))
+        return wide and formula.keeps and not formula.subtotal and count > 1
 
 
 class Sums:
