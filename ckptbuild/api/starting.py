@@ -46,7 +46,8 @@ def _only_run() -> str:
     folders = set()
     for member in found:
         folder = member.entry if member.outright else member.entry.parent
-        while steps.has_label(os.path.basename(folder.label)):  # such as checkpoint-500/, around one file
+        # Such as checkpoint-500/, around one file.
+        while steps.has_label(os.path.basename(folder.label)) and folder.parent.path != folder.path:
             folder = folder.parent
         folders.add((scoring.lightning_folder(member) or folder).label)
     if len(folders) > 1:

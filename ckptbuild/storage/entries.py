@@ -31,6 +31,14 @@ def store_of(path: str) -> Store:
     return remote.store_of(path)
 
 
+def _is_remote_root(path: str) -> bool:
+    if not is_url(path):
+        return False
+    from ckptbuild.storage import remote
+
+    return remote.is_root(path)
+
+
 def refresh() -> None:
     """Drop the listings that remote stores keep."""
     if remote := sys.modules.get("ckptbuild.storage.remote"):
@@ -90,11 +98,15 @@ class Entry:
 
     @property
     def parent(self) -> "Entry":
+        if _is_remote_root(self.path):
+            return self
         label = f"{self.label}/.." if os.path.basename(self.label) in (".", "..") else os.path.dirname(self.label)
         return Entry(os.path.dirname(self.path), label or ".", self.seen)
 
     def plus(self, suffix: str) -> "Entry":
         """The sibling whose name is this one's and `suffix`."""
+        if _is_remote_root(self.path):  # its sibling would be another bucket
+            return self / suffix
         return Entry(self.path + suffix, self.label + suffix, self.seen)
 
     def afresh(self) -> "Entry":
