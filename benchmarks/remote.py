@@ -1,0 +1,137 @@
+"""Averages checkpoints with Adam state from an S3 server on loopback, with and without a delay to each request.
+
+Prints the bytes that the server sent, the time and the peak memory of the whole process, as a Markdown table.
+"""
+
+import argparse
+import filecmp
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from timing import measure
+
+CKPTBUILD = [sys.executable, "-m", "ckptbuild"]
+MANIFEST = "sources: {{run: '{}'}}\naverages:\n  mean: {{from: run, optimizer: drop, output: mean.pt}}\n"
+OBJECT = (
+    "<Contents><Key>{}</Key><Size>{}</Size><ETag>1</ETag><LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
+)
+
+
+class Handler(BaseHTTPRequestHandler):
+    """S3's listing and ranged read, straight from the page cache. A slower server would hide the delay."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        time.sleep(self.server.delay)
+        url, run = urlsplit(self.path), self.server.run
+        if url.query:
+            files = [] if parse_qs(url.query).get("prefix") else sorted(run.iterdir())
+            objects = "".join(OBJECT.format(file.name, file.stat().st_size) for file in files)
+            body = f"<ListBucketResult>{objects}</ListBucketResult>".encode()
+            self.begin(200, len(body), {})
+            self.wfile.write(body)
+        else:
+            path = run / Path(url.path).name
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            extent = f"bytes {first}-{last}/{path.stat().st_size}"
+            self.begin(206, last + 1 - first, {"ETag": "1", "Content-Range": extent})
+            with open(path, "rb") as file, suppress(ConnectionError):
+                self.connection.sendfile(file, first, last + 1 - first)
+
+    def begin(self, status, size, headers):
+        self.server.sent.append(size)
+        self.send_response_only(status)
+        for name, value in (headers | {"Content-Length": size}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, run):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.run, self.delay, self.sent = run, 0, []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+def build(folder, source):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    (folder / "ckptbuild.yaml").write_text(MANIFEST.format(source))
+    os.sync()
+    return measure(CKPTBUILD, folder)
+
+
+def compare(scratch, run, repeats):
+    server = Server(run)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{server.server_port}",
+        AWS_ACCESS_KEY_ID="dummy",
+        AWS_SECRET_ACCESS_KEY="dummy",
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+    rows = {"local folder": (run, 0), "S3": ("s3://run", 0), "S3, 30 ms added": ("s3://run", 0.03)}
+    results = {name: [] for name in rows}
+    for _ in range(repeats):  # the rows take turns, so that a slow minute falls on all of them
+        for name, (source, server.delay) in rows.items():
+            folder, server.sent = scratch / ("local" if source == run else "remote"), []
+            results[name].append((*build(folder, source), sum(server.sent), len(server.sent)))
+            if not filecmp.cmp(folder / "mean.pt", scratch / "local/mean.pt", shallow=False):
+                sys.exit(f"{name}: not the bytes of the local build")
+    return results
+
+
+def report(results, weights):
+    print("| source | median time | weights read | peak memory | bytes sent / weights | requests |")
+    print("| --- " * 6 + "|")
+    times = []
+    for name, samples in results.items():
+        seconds, megabytes, sent, requests = zip(*samples, strict=True)
+        times.append(statistics.median(seconds))
+        speed = f"{times[-1]:.2f} s | {weights / 1e6 / times[-1]:,.0f} MB/s"
+        print(f"| {name} | {speed} | {max(megabytes):.0f} MB | {max(sent) / weights:.3f} | {max(requests)} |")
+    print(f"\nWith the delay, it keeps {times[1] / times[2]:.0%} of its speed.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="124M", help="as in generate.py (default: %(default)s)")
+    parser.add_argument("--count", type=int, default=5, help="checkpoints (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--run", type=Path, help="where to keep the checkpoints; made if it is not there")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        run = (options.run or Path(scratch, "run")).resolve()
+        if not run.exists():
+            generate = [sys.executable, Path(__file__).with_name("generate.py"), run, options.model]
+            subprocess.run([*generate, "float32", "adam", str(options.count)], check=True)
+        files = list(run.iterdir())
+        tensors = json.loads(subprocess.check_output([*CKPTBUILD, "inspect", files[0], "--json"]))["tensors"]
+        weights = len(files) * sum(tensor["size"] for tensor in tensors if tensor["role"] == "weight")
+        stored = sum(file.stat().st_size for file in files)
+        print(f"{len(files)} checkpoints: {stored / 1e6:,.0f} MB, of which {weights / 1e6:,.0f} MB are weights\n")
+        report(compare(Path(scratch), run, options.repeats), weights)
+
+
+if __name__ == "__main__":
+    main()

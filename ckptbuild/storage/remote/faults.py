@@ -1,0 +1,53 @@
+"""Tries again after a fault that may pass, and words one that will not.
+
+A library's own message can hold a signed URL or a key's name. So it is searched for a few facts and never passed on.
+"""
+
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from ckptbuild import progress
+from ckptbuild.errors import Cancelled, Error
+
+T = TypeVar("T")
+
+PAUSES = (0.1, 0.4, 1.5, 4.0, 8.0)  # seconds, at most
+
+_STATUS = re.compile(r"(?:status code: |error ')(\d{3})\b|\b(\d{3}) Client Error")
+_CODE = re.compile(r"<Code>(\w+)</Code>")
+_PASSING = {"408", "429", "RequestTimeout"}
+_NETWORK = re.compile(r"connection (refused|reset)|timed? ?out|dns error|name resolution", re.IGNORECASE)
+_LASTING = {
+    "incorrectly configured region": "the bucket is in another region; set AWS_REGION to it",
+    "certificate": "the server's certificate is not trusted; name its authority's in SSL_CERT_FILE",
+    "empty path segment": "a name there has two slashes in a row; rename that object",
+    "illegal character sequence": "a name there has a part such as '..' or a control character; rename that object",
+    "range request not supported": "the server ignores ranged requests; copy the files to a folder",
+    "offline mode": "HF_HUB_OFFLINE is set; unset it",
+}
+
+
+def persist(request: Callable[[], T], url: str, credentials: str) -> T:
+    """The result of a request that is safe to repeat. `credentials` tells the user where they come from."""
+    pauses = iter(PAUSES)
+    while True:
+        progress.current().advance(0)
+        try:
+            return request()
+        except (Error, Cancelled):
+            raise
+        except Exception as error:
+            text, kind = str(error), type(error).__name__
+        status = _STATUS.search(text)
+        facts = [status[1] or status[2], *_CODE.findall(text)[:1]] if status else []
+        if facts and facts[0].startswith("4") and _PASSING.isdisjoint(facts):
+            raise Error(f"{url}: refused ({' '.join(facts)}); check the URL and {credentials}")
+        if lasting := [message for sign, message in _LASTING.items() if sign in text.lower()]:
+            raise Error(f"{url}: {lasting[0]}")
+        if (pause := next(pauses, None)) is None:
+            fact = " ".join(facts) or (found[0].lower() if (found := _NETWORK.search(text)) else kind)
+            raise Error(f"{url}: still failing after retries ({fact}); check the network and {credentials}")
+        time.sleep(pause * random.uniform(0.5, 1))

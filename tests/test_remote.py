@@ -1,0 +1,434 @@
+"""Sources and the cache at URLs. The judge of a build from a store is the same build from a folder."""
+
+import itertools
+import json
+import os
+import random
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from conftest import Project
+from object_store import KEY, SECRET, Bucket, Hub, Proxy, Reply, contents, moto
+from safetensors.torch import save_file
+
+from ckptbuild.errors import Error, InputChanged
+from ckptbuild.storage import remote
+from ckptbuild.storage.base import Stamp
+from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.remote import buckets, faults, reading
+from ckptbuild.storage.threads import spread
+
+MIB = 1 << 20
+STEPS = (100, 200, 300)
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """A run of three checkpoints in each of several forms."""
+    root = tmp_path_factory.mktemp("runs")
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(*sides) for sides in ((1024, 768), (768, 256), (256, 64))))
+    model.append(torch.nn.BatchNorm1d(64))
+    adam = torch.optim.Adam(model.parameters())
+    for name in ("torch", "safetensors", *(f"folders/checkpoint-{step}" for step in STEPS)):
+        (root / name).mkdir(parents=True)
+    for step in STEPS:
+        model(torch.randn(4, 1024)).square().sum().backward()
+        adam.step()
+        state, folder = model.state_dict(), root / f"folders/checkpoint-{step}"
+        torch.save({"model": state, "optimizer": adam.state_dict(), "step": step}, root / f"torch/step={step}.pt")
+        save_file(state, root / f"safetensors/step-{step}.safetensors")
+        places = {name: f"model-0000{1 if name.startswith('0') else 2}-of-00002.safetensors" for name in state}
+        for shard in set(places.values()):
+            save_file({name: state[name] for name in state if places[name] == shard}, folder / shard, {"format": "pt"})
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+        (folder / "config.json").write_text('{"model_type": "toy"}')
+    return root
+
+
+@pytest.fixture(scope="module")
+def server():
+    with moto() as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def proxy(server, monkeypatch, tmp_path):
+    """Every provider's endpoint is the proxy, and none has a setting of the user's."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(remote, "_stores", {})
+    monkeypatch.setattr(faults, "PAUSES", (0.01,) * len(faults.PAUSES))
+    monkeypatch.setitem(buckets.RETRY, "max_retries", 0)
+    with Proxy(server[0]) as proxy:
+        settings = {
+            **dict.fromkeys(
+                ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", "HF_ENDPOINT"), proxy.url
+            ),
+            **dict.fromkeys(("AWS_EC2_METADATA_DISABLED", "GOOGLE_SKIP_SIGNATURE", "AZURE_SKIP_SIGNATURE"), "true"),
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_CONFIG_FILE": tmp_path / "config",
+            "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "credentials",
+            "HF_HOME": tmp_path / "hf",
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(name, str(value))
+        yield proxy
+
+
+@pytest.fixture
+def bucket(server):
+    return Bucket(server[1], f"bucket-{next(_numbers)}")
+
+
+def averaging(project, source, options=""):
+    project.manifest(f"""
+        sources: {{run: '{source}'}}
+        averages:
+          mean: {{from: run, {options}}}
+    """)
+
+
+def built(project, source, options="", *arguments):
+    averaging(project, source, options)
+    return contents(project / project.build(*arguments)["mean"]["output"])
+
+
+@pytest.fixture
+def local(tmp_path):
+    """The bytes of a build from a folder."""
+    return lambda source, options="": built(Project(tmp_path / f"local-{next(_numbers)}"), source, options)
+
+
+@pytest.mark.parametrize("form", ["torch", "safetensors", "folders"])
+def test_a_bucket_gives_the_local_bytes_and_a_no_op_only_lists(form, runs, bucket, project, local, proxy):
+    bucket.fill("run", runs / form)
+    assert built(project, f"{bucket.url}/run") == local(runs / form)
+    proxy.reset()
+    assert project.states() == {"mean": "fresh"}
+    assert all(request.is_listing for request in proxy.requests)
+    assert len(proxy.requests) == (4 if form == "folders" else 1)
+
+
+def test_a_whole_bucket_is_a_source_and_no_other_is_asked_for(runs, bucket, project, local, proxy):
+    bucket.fill("", runs / "safetensors")
+    assert built(project, f"{bucket.url}/") == local(runs / "safetensors")
+    assert {request.path.split("?")[0].split("/")[1] for request in proxy.requests} == {bucket.name}
+
+
+def test_the_google_client_gives_the_local_bytes(runs, bucket, project, local):
+    """Google's XML interface lists and reads as S3 does."""
+    bucket.fill("run", runs / "safetensors")
+    assert built(project, f"gs://{bucket.name}/run") == local(runs / "safetensors")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "steps"),
+    [("a/step-*.safetensors", [100, 200, 300]), ("a/step-[12]0?.*", [100, 200]), ("**/*-300.safetensors", [300])],
+)
+def test_globs(pattern, steps, runs, bucket, project):
+    bucket.fill("runs/a", runs / "safetensors")
+    bucket.put("runs/a/", b"")  # as a console marks a folder
+    bucket.put("runs/a/notes.txt", b"notes")
+    averaging(project, f"{bucket.url}/runs/{pattern}")
+    paths = [row["path"] for row in project.build()["mean"]["inputs"]]
+    assert paths == [f"{bucket.url}/runs/a/step-{step}.safetensors" for step in steps]
+
+
+@pytest.mark.parametrize("name", ["a b", "100%", "a%20b", "é#1", "x=1&y+2", "[0]{1}*"])
+def test_a_key_is_taken_as_typed(name, bucket):
+    bucket.put(f"{name}/{name}", b"content")
+    assert {key: file.read() for key, file in Entry(bucket.url).files().items()} == {f"{name}/{name}": b"content"}
+
+
+def test_a_new_or_replaced_object_makes_the_target_stale(runs, bucket, project, local):
+    files = contents(runs / "safetensors")
+    for name in sorted(files)[:2]:
+        bucket.put(f"run/{name}", files[name])
+    first = built(project, f"{bucket.url}/run", "last: 2")
+    bucket.put("run/step-300.safetensors", files["step-100.safetensors"])
+    assert project.build()["mean"]["reasons"] == ["new input step-300.safetensors"]
+    bucket.put("run/step-300.safetensors", files["step-300.safetensors"])
+    assert built(project, f"{bucket.url}/run", "last: 2") == local(runs / "safetensors", "last: 2") != first
+
+
+def test_dropped_optimizer_state_is_not_transferred(runs, bucket, project, local, proxy):
+    bucket.fill("run", runs / "torch")
+    assert built(project, f"{bucket.url}/run", "optimizer: drop") == local(runs / "torch", "optimizer: drop")
+    weights = sum(tensor.nbytes for tensor in torch.load(runs / "torch/step=100.pt")["model"].values()) * len(STEPS)
+    assert weights <= sum(proxy.sizes) <= 1.1 * weights
+    assert len(proxy.requests) < 10 * len(STEPS)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda reply: reply._replace(cut=-1),
+        lambda reply: reply._replace(cut=len(reply.body) // 2),
+        lambda reply: Reply(503, b"<Error><Code>SlowDown</Code></Error>"),
+        lambda reply: Reply(429),
+    ],
+    ids=["before the reply", "in the body", "503", "429"],
+)
+def test_every_request_may_fail_twice(spoil, runs, bucket, project, local, proxy):
+    def meddle(request, forward):
+        tries = sum((other.path, other.span) == (request.path, request.span) for other in proxy.requests)
+        return spoil(forward()) if tries <= 2 else forward()
+
+    bucket.fill("run", runs / "safetensors")
+    proxy.meddle = meddle
+    assert built(project, f"{bucket.url}/run") == local(runs / "safetensors")
+
+
+def test_a_lasting_fault_names_the_url_and_leaves_no_output(runs, bucket, project, local, proxy):
+    bucket.fill("run", runs / "safetensors")
+    proxy.meddle = lambda request, forward: forward()._replace(cut=1000 if len(request.span) > MIB // 2 else None)
+    averaging(project, f"{bucket.url}/run")
+    error = project.failure()
+    assert error.startswith(f"{bucket.url}/run/step-") and "still failing" in error
+    assert contents(project / "build") == {}
+    proxy.meddle = None
+    assert built(project, f"{bucket.url}/run") == local(runs / "safetensors")
+
+
+def test_an_object_replaced_in_mid_read_is_read_anew(runs, bucket, project, local, proxy):
+    files, lock, reads = contents(runs / "safetensors"), threading.Lock(), itertools.count()
+    bucket.fill("run", runs / "safetensors")
+    bucket.put("run/step-200.safetensors", files["step-100.safetensors"])
+
+    def meddle(request, forward):
+        with lock:
+            if "step-200" in request.path and len(request.span) > MIB // 2 and next(reads) == 1:
+                bucket.put("run/step-200.safetensors", files["step-200.safetensors"])
+            return forward()
+
+    proxy.meddle = meddle
+    assert built(project, f"{bucket.url}/run") == local(runs / "safetensors")
+    assert len({r.headers["if-match"] for r in proxy.requests if r.span and "step-200" in r.path}) == 2
+
+
+@pytest.mark.parametrize("change", ["replaced", "replaced, and the server ignores conditions", "deleted"])
+def test_an_open_file_is_one_version(change, bucket, proxy):
+    bucket.put("file", bytes(2 * MIB))
+    file = Entry(f"{bucket.url}/file").open()
+    assert file.read(0, MIB) == bytes(MIB)
+    if change == "deleted":
+        bucket.client.delete_object(Bucket=bucket.name, Key="file")
+    else:
+        bucket.put("file", b"x" * 2 * MIB)
+    if "ignores" in change:
+        proxy.meddle = lambda request, forward: request.headers.pop("if-match") and forward()
+    with pytest.raises(InputChanged, match=f"{bucket.url}/file"):
+        file.read(MIB, MIB)
+
+
+def test_the_cache_at_a_url(runs, bucket, project, tmp_path):
+    cache, other = ("--cache", f"{bucket.url}/cache"), Project(tmp_path / "other")
+    for form in ("folders", "torch"):  # the second is large enough to go up in parts
+        expected = built(project, runs / form, "", *cache)
+        averaging(other, runs / form)
+        (target,) = other.build(*cache).values()
+        assert target["state"] == "restored" and contents(other / target["output"]) == expected
+    assert len([key for key in bucket.keys() if "/results/" in key]) == 2  # noqa: SIM118
+    bucket.put("cache/notes.txt", b"not ours")
+    stored = bucket.keys()
+    project.run("cache", "prune", "--max-size", "1GB", *cache)
+    assert bucket.keys() == stored
+    project.run("cache", "prune", "--max-size", "1KB", *cache)
+    assert bucket.keys() == ["cache/notes.txt"]
+
+
+def test_a_cache_that_refuses_writes_does_not_fail_the_build(runs, bucket, project, proxy):
+    proxy.meddle = lambda request, forward: forward() if request.method == "GET" else Reply(403)
+    averaging(project, runs / "safetensors")
+    assert f"not stored in the cache ({bucket.url}/v1/files/" in project.run("--cache", bucket.url).err
+
+
+def test_a_policy_may_allow_only_the_run(runs, bucket, project, local, proxy):
+    bucket.fill("team/run", runs / "folders")
+    proxy.meddle = lambda request, forward: forward() if "run" in request.path else Reply(403)
+    assert built(project, f"{bucket.url}/team/run") == local(runs / "folders")
+
+
+def test_numbered_folders_are_listed_side_by_side(runs, bucket, proxy):
+    together = threading.Barrier(len(STEPS), timeout=20)
+
+    def meddle(request, forward):
+        if "checkpoint-" in request.path:
+            together.wait()
+        return forward()
+
+    bucket.fill("run", runs / "folders")
+    proxy.meddle = meddle
+    assert len(Entry(f"{bucket.url}/run").files()) == 4 * len(STEPS)
+
+
+def test_a_profile_gives_the_keys_the_region_and_the_endpoint(bucket, proxy, monkeypatch, tmp_path):
+    (tmp_path / "config").write_text(f"[profile lab]\nregion = eu-north-1\nendpoint_url = {proxy.url}\n")
+    (tmp_path / "credentials").write_text("[lab]\naws_access_key_id = LABKEY\naws_secret_access_key = dummy\n")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert buckets._aws_settings()["endpoint"] == proxy.url  # before any request could go elsewhere
+    assert Entry(bucket.url).names() == []
+    signature = proxy.requests[0].headers["authorization"]
+    assert "Credential=LABKEY/" in signature and "/eu-north-1/" in signature
+
+
+def test_without_credentials_requests_are_anonymous(bucket, proxy, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    assert Entry(bucket.url).names() == []
+    assert "authorization" not in proxy.requests[0].headers
+
+
+@pytest.mark.parametrize(("status", "listings"), [(403, True), (403, False), (500, False)])
+def test_no_secret_reaches_a_message_or_a_file(status, listings, runs, bucket, project, proxy):
+    bucket.fill("run", runs / "safetensors")
+    averaging(project, f"{bucket.url}/run")
+    said = [*project.run("-v", "--cache", f"{bucket.url}/cache")[1:]]
+    refusal = Reply(status, f"<Error><Code>No</Code><Message>{KEY} {SECRET}</Message></Error>".encode())
+    proxy.meddle = lambda request, forward: forward() if request.is_listing and not listings else refusal
+    said += project.run("-v", "-B", code=1)[1:]
+    assert f"({status} No)" in "".join(said) and f"{bucket.url}/run" in "".join(said[2:])
+    everything = "".join(said).encode() + b"".join(contents(project.root).values())
+    assert KEY.encode() not in everything and SECRET.encode() not in everything
+
+
+@pytest.mark.parametrize(
+    "url", [f"s3://{KEY}:{SECRET}@bucket/run", f"az://box/run?sv=1&sig={SECRET}", "ftp://127.0.0.1/run", "hf://model"]
+)
+def test_a_url_that_cannot_be_read_is_refused_unseen(url, project, proxy):
+    averaging(project, url)
+    _, out, err = project.run("-v", code=1)
+    assert "not a URL that ckptbuild reads" in out + err and SECRET not in out + err
+    assert not proxy.requests
+
+
+def test_a_missing_bucket_or_object_is_named(bucket, project):
+    averaging(project, "s3://absent/run")
+    assert project.failure().startswith("s3://absent/run: refused (404 NoSuchBucket)")
+    bucket.put("run/step-1.pt", b"")
+    averaging(project, f"{bucket.url}/run/step-2.pt")
+    assert project.failure() == f"{bucket.url}/run/step-2.pt: no such file or folder; did you mean 'step-1.pt'?"
+
+
+def test_a_missing_extra_is_one_line(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    averaging(project, "s3://bucket/run")
+    assert project.failure().endswith("run: pip install '.[remote]'")
+
+
+def test_a_model_on_the_hub(runs, project, local):
+    def run(revision, token=SECRET):
+        """In a process of its own, since huggingface_hub reads its settings once."""
+        averaging(project, f"hf://lab/model{revision}")
+        hub.reset()
+        out, err = project.spawn(
+            "--json", "-v", env=os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": token}
+        ).communicate()
+        assert token not in out + err
+        return json.loads(out)["targets"][0]
+
+    with Hub() as hub:
+        files = contents(runs / "folders")
+        hub.commit("main", contents(runs / "folders/checkpoint-100"))
+        hub.commit("refs/pr/1", files)
+        assert contents(project / run("")["output"]) == local(runs / "folders/checkpoint-100")
+        assert contents(project / run("@refs/pr/1")["output"]) == local(runs / "folders")
+        hub.commit("refs/pr/1", dict(files))
+        assert run("@refs/pr/1")["state"] == "fresh" and not any(request.span for request in hub.requests)
+        assert run("@v2")["error"].startswith("hf://lab/model@v2: refused (404)")
+        assert run("@main", "another-dummy")["error"].startswith("hf://lab/model@main: refused (401)")
+
+
+class Origin:
+    """Files whose bytes come from memory, for what the read-ahead does at sizes that moto is too slow for."""
+
+    pattern = random.Random(0).randbytes(MIB - 3) * 7
+
+    def __init__(self, count, size):
+        self.requests, self.peak = [], 0
+        stamp = Stamp(False, size, 0, 0, next(_numbers))
+        self.files = [reading.RemoteFile(str(index), stamp, "", self.fetch) for index in range(count)]
+
+    def at(self, offset, size):
+        return memoryview(self.pattern)[offset % (MIB - 3) :][:size]
+
+    def fetch(self, buffer, offset):
+        self.requests.append(len(buffer))
+        self.peak = max(self.peak, reading._shared.held)
+        time.sleep(0.001)
+        buffer[:] = self.at(offset, len(buffer))
+
+    def read(self, spans):
+        """As an average does: block by block, the same block of every file."""
+
+        def work(block, scratch):
+            buffer = scratch.take(block[1])
+            for file in self.files:
+                file.read_into(buffer, block[0])
+                assert bytes(buffer) == bytes(self.at(*block))
+
+        blocks = [(at, min(MIB, start + size - at)) for start, size in spans for at in range(start, start + size, MIB)]
+        spread(blocks, work, len(blocks))
+
+    def expect(self, spans):
+        for span in spans:
+            for file in self.files:
+                file.expect(*span)
+
+
+@pytest.fixture
+def fresh_budget(monkeypatch):
+    monkeypatch.setattr(reading, "_shared", reading._Shared())
+
+
+@pytest.mark.usefixtures("fresh_budget")
+@pytest.mark.parametrize(("count", "size"), [(1, 200 * MIB), (8, 40 * MIB), (100, 4 * MIB), (400, MIB)])
+def test_little_is_fetched_twice_and_all_within_the_budget(count, size):
+    origin = Origin(count, size)
+    origin.expect([(0, size)])
+    origin.read([(0, size)])
+    assert sum(origin.requests) <= 1.1 * count * size  # a thread that falls far behind fetches its block again
+    assert 0 < origin.peak <= reading.BUDGET
+    assert count > 8 or len(origin.requests) < count * size // MIB
+
+
+@pytest.mark.usefixtures("fresh_budget")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_wrong_plan_gives_the_right_bytes(seed):
+    chance, origin = random.Random(seed), Origin(3, 64 * MIB)
+    for _ in range(2):
+        spans = [(chance.randrange(60 * MIB), int(2 ** chance.uniform(0, 22))) for _ in range(40)]
+        origin.expect(chance.choices(spans, k=40) if seed % 2 else spans)
+        origin.read(chance.sample(spans, 30))
+    assert origin.peak <= reading.BUDGET
+
+
+@pytest.mark.usefixtures("fresh_budget")
+def test_reading_ahead_recovers_from_what_is_announced_and_never_read():
+    abandoned, origin = Origin(1, 1 << 40), Origin(1, 1 << 40)
+    abandoned.expect([(0, 1 << 40)])
+    abandoned.read([(0, 32 * MIB)])
+    origin.expect([(0, 1 << 30), (1 << 31, 400 * MIB)])
+    origin.read([(1 << 31, 400 * MIB)])
+    assert len(origin.requests) < 300 and sum(origin.requests) < 1.2 * 400 * MIB
+    assert not abandoned.files[0].window
+
+
+@pytest.mark.usefixtures("fresh_budget")
+def test_a_failure_ends_the_requests_that_are_queued():
+    def fail(buffer, offset):
+        raise Error("refused")
+
+    file = reading.RemoteFile("", Stamp(False, 1 << 30, 0, 0, ""), "", fail)
+    file.expect(0, file.size)
+    with pytest.raises(Error, match="refused"):
+        file.read(0, MIB)
+    assert not file.window
