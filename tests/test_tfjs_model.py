@@ -69,6 +69,25 @@ def test_a_recurrent_keras_3_model_predicts_as_in_tensorflow_and_converts_to_the
     assert {file.name: file.read_bytes() for file in (project / "build/web").iterdir()} == before
 
 
+def test_no_activation_is_fused_into_a_kernel_that_tfjs_lacks(project):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers, image = keras.layers, keras.Input((4, 4, 3))
+    names = ["tanh", "sigmoid", "relu", "relu6", "elu", "selu", "leaky_relu", "silu", "mish", "softplus", "hard_silu"]
+    branches = [
+        layers.Dense(2, name, bias_initializer="ones")(layers.Flatten()(convolution(image)))
+        for name in [*names, lambda x: keras.activations.gelu(x, approximate=True)]
+        for convolution in (layers.Conv2D(2, 3, activation=name), layers.DepthwiseConv2D(3, activation=name))
+    ]
+    model = keras.Model(image, layers.LayerNormalization()(layers.Concatenate()(branches)))
+    model.export(project / "saved", verbose=False)
+    declare(project)
+    project.build()
+    inputs = np.random.default_rng(0).standard_normal((2, 4, 4, 3), np.float32)
+    np.testing.assert_allclose(predict_in_node(project / "build/web", inputs), model(inputs), atol=1e-4)
+
+
 def test_a_tf_keras_model_is_quantised_and_sharded(project):
     import tf_keras
 
@@ -104,14 +123,14 @@ def test_a_conversion_that_predicts_nan_fails(project):
 
     tf_keras.Sequential([tf_keras.Input((6,)), tf_keras.layers.LayerNormalization()]).save(project / "saved")
     declare(project)
-    assert "does not match the SavedModel" in project.failure()
+    assert "does not match the SavedModel" in project.failure().splitlines()[0]
     assert not (project / "build/web").exists()
 
 
 def test_a_quantisation_that_ruins_the_predictions_fails(project):
     save_function(project, lambda w, x: tf.sin(x * tf.constant([1.0, 3.0, 5000.0]))[:, :2])
     declare(project, ", quantize: uint8")
-    assert "choose a finer 'quantize'" in project.failure()
+    assert "choose a finer 'quantize'" in project.failure().splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +143,7 @@ def test_a_quantisation_that_ruins_the_predictions_fails(project):
 def test_what_tfjs_lacks_is_named(project, function, fact):
     save_function(project, function)
     declare(project)
-    assert fact in project.failure()
+    assert fact in project.failure().splitlines()[0]
 
 
 def test_a_random_model_is_converted_but_not_checked(project):
@@ -146,4 +165,4 @@ def test_an_interpreter_without_the_converter_gets_the_install_command(project):
     save_function(project, lambda w, x: x @ w)
     venv.create(project / "bare", symlinks=sys.platform != "win32")
     declare(project, ", python: bare/bin/python")
-    assert "pip install '.[tfjs]'" in project.failure()
+    assert "pip install '.[tfjs]'" in project.failure().splitlines()[0]

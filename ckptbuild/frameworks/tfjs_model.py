@@ -37,6 +37,8 @@ def _converter() -> Any:
     """tensorflowjs's SavedModel converter, without the JAX, TF Hub and decision forests that its package imports."""
     for name in ("tensorflowjs", "tensorflow"):
         protocol.require(name, "tfjs")
+    # With oneDNN, TensorFlow fuses operations, such as a matmul and a tanh, into kernels that TF.js lacks.
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
     for name in ("tensorflowjs", "tensorflowjs.converters"):
         spec = importlib.util.find_spec(name)
         assert spec
