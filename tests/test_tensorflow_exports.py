@@ -140,6 +140,8 @@ def test_variables_of_an_average(project):
     """)
     project.build()
     assert set(contents(project / "build/slim")) == {"dense/kernel", "embedding"}
+    assert project.states() == {"mean": "fresh", "slim": "fresh"}
+    assert str(project.root) not in (project / "ckptbuild.lock").read_text()
 
 
 def test_a_graph_with_unknown_operations_still_lists_its_variables(project):
@@ -162,13 +164,39 @@ def test_a_listed_variable_that_the_checkpoint_lacks_is_an_error(project):
     assert "dense/absent" in project.failure()
 
 
+def test_a_graph_function_lists_the_variables_and_is_an_input(project):
+    tf1_run(project / "run")
+    project.write("shapes.py", "SHAPES = {'dense/kernel': (3, 2)}")
+    project.write(
+        "graph.py",
+        """
+        import tensorflow.compat.v1 as tf
+        from shapes import SHAPES
+
+        def build():
+            for name, shape in SHAPES.items():
+                tf.get_variable(name, shape)
+            tf.get_variable("embedding", (2, 130), partitioner=tf.fixed_size_partitioner(2, axis=1))
+            tf.add_to_collection("model_variables", tf.get_variable("moving_mean", (2,), trainable=False))
+        """,
+    )
+    assert set(contents(export(project, "graph: 'graph.py:build', variables: trainable"))) == {
+        "dense/kernel",
+        "embedding",
+    }
+    assert [path.name for path in (project / "build").iterdir()] == ["slim"]
+    assert project.states() == {"slim": "fresh"}
+    project.write("shapes.py", "SHAPES = {'dense/absent': (3, 2)}")
+    assert "it lacks the graph's variable 'dense/absent'" in project.failure()
+
+
 @pytest.mark.parametrize("content", [None, b"meta_info_def {\n}", b"\x0a\x7f\x00"])
 def test_a_missing_or_damaged_meta_is_named(project, content):
     tf1_run(project / "run")
     meta = project / "run/model-3.meta"
     meta.write_bytes(content) if content else meta.unlink()
     manifest(project, "variables: trainable")
-    assert "model-3.meta" in project.failure()
+    assert project.failure().startswith("run/model-3.meta: ")
 
 
 def test_torch_weights_become_a_checkpoint_that_a_saver_restores(project):

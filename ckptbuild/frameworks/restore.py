@@ -20,8 +20,12 @@ Node = TypeVar("Node")
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # What training adds to a model: these edges, and objects that have all the edges of one of the sets.
 _TRAINING_EDGES = {"keras_api", "_compile_metrics", "_compile_loss", "_loss_tracker", "save_counter"}
-_TRAINING_OBJECTS = [{"_iterations"}, {"iterations", "_variables"}, {"iter"}, {"beta1_power"}, {"total", "count"}]
+_TRAINING_OBJECTS = [
+    *({"_iterations"}, {"iterations", "_variables"}, {"_trainable_variables", "_variables"}),
+    *({"iter"}, {"beta1_power"}, {"total", "count"}),
+]
 _TRAINING_CLASSES = {"Optimizer", "BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "Metric", "Generator"}
+_TRAINED = ("optimizer", "_trainable_variables")
 _CHECK = "check the model's code and its configuration"
 
 
@@ -55,9 +59,13 @@ def _variable(thing: Any) -> Any:
     return thing.value if is_a(thing, "keras", "Variable") else thing if isinstance(thing, tf.Variable) else None
 
 
+def _reachable(model: Any) -> dict[str, Any]:
+    return dict(_paths(model, lambda x: {} if _serves_training(x) else tf.train.TrackableView.children(x), id))
+
+
 def variables(model: Any) -> dict[str, Any]:
     """A model's weights by path."""
-    found = _paths(model, lambda thing: {} if _serves_training(thing) else tf.train.TrackableView.children(thing), id)
+    found = list(_reachable(model).items())
     # Keras 3 also knows of weights that no checkpoint can reach.
     found += [(weight.path, weight) for _, x in found if is_a(x, "keras", "Layer") for weight in x.weights]
     paths = {id(variable): (path, variable) for path, x in reversed(found) if (variable := _variable(x)) is not None}
@@ -112,22 +120,40 @@ class Checkpoint:
 
         return {node: path for path, node in _paths(self.top, children, int) if self._keys(node)}
 
+    def _hidden(self, stored: Mapping[int, str]) -> dict[int, int]:
+        """Each node that only a compiled model's optimizer leads to, with its place among the trainable variables.
+
+        Keras 3 hides the layers in a list or a dict from `tf.train.Checkpoint`, so they are stored only there.
+        """
+        edges = self._children(self.top)
+        for edge in _TRAINED:
+            edges = self._children(edges[edge]) if edge in edges else {}
+        return {node: int(place) for place, node in edges.items() if node not in stored and self._keys(node)}
+
     def restore(self, model: Any) -> None:
         holder = model
         for edge in reversed(self.edges):
             inner, holder = holder, tf.train.Checkpoint()
             setattr(holder, edge, inner)
-        pairs = self._pair(model, tf.train.CheckpointView(self.prefix).match(holder))
+        matched = tf.train.CheckpointView(self.prefix).match(holder)
+        stored = self._weights(matched)
+        hidden = self._hidden(stored) if is_a(model, "keras", "Model") else {}
+        trainable = model.trainable_variables if hidden else []
+        stored |= {node: "/".join((*_TRAINED, str(place))) for node, place in hidden.items()}
+        matched |= {node: trainable[place] for node, place in hidden.items() if place < len(trainable)}
+        pairs = self._pair(model, stored, matched)
         tf.train.Checkpoint(holder).read(self.prefix).expect_partial()
+        for node in hidden:
+            matched[node].assign(self.reader.get_tensor(self._keys(node)[0]))
         for path, variable, key in pairs:
             if fingerprint(variable.numpy()) != fingerprint(self.reader.get_tensor(key)):
                 raise Failure(
                     f"{self.label}: '{path}' is not restored, as the model ties weights that differ; {_CHECK}"
                 )
 
-    def _pair(self, model: Any, matched: Mapping[int, Any]) -> list[tuple[str, Any, str]]:
+    def _pair(self, model: Any, stored: Mapping[int, str], matched: Mapping[int, Any]) -> list[tuple[str, Any, str]]:
         """The path, the variable and the key of each weight. Neither side may have one left over."""
-        stored, label = self._weights(matched), self.label
+        label = self.label
         bound = {node: _variable(matched[node]) for node in stored if node in matched}
         pairs = [(stored[node], x, self._keys(node)[0]) for node, x in bound.items() if x is not None]
         if not pairs and is_a(model, "keras", "Model") and "layer-0" in self._children(self.top):
@@ -137,7 +163,9 @@ class Checkpoint:
             )
         filled = {id(variable) for _, variable, _ in pairs}
         if unset := [path for path, variable in variables(model).items() if id(variable) not in filled]:
-            raise Failure(f"{label}: it has no value for the model's variable {_some(unset)}; {_CHECK}")
+            hides = unset[0] not in _reachable(model)
+            remedy = "Keras 3 saves no layer from a list or a dict, so keep them in a Sequential" if hides else _CHECK
+            raise Failure(f"{label}: it has no value for the model's variable {_some(unset)}; {remedy}")
         if unused := [path for node, path in stored.items() if node not in matched]:
             raise Failure(f"{label}: the model has no variable for its weight {_some(unused)}; {_CHECK}")
         shapes, dtypes = self.reader.get_variable_to_shape_map(), self.reader.get_variable_to_dtype_map()
