@@ -1,0 +1,137 @@
+"""Each example that replaces a script is trained and built, and its outputs go to the real consumer."""
+
+import contextlib
+import importlib.util
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from tensorflow_models import contents, mean, same
+from test_tfjs_model import predict_in_node
+from test_tfjs_weights import load_in_node
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def trained(project, monkeypatch):
+    """Copy an example and run its `train.py`, in this process to spare an import. Gives the script's globals."""
+
+    def train(name):
+        made = shutil.ignore_patterns("runs", "build", ".ckptbuild", "ckptbuild.lock", "__pycache__")
+        shutil.copytree(ROOT / "examples" / name, project.root, ignore=made, dirs_exist_ok=True)
+        monkeypatch.syspath_prepend(project.root)
+        with contextlib.chdir(project.root):
+            return runpy.run_path("train.py", run_name="__main__")
+
+    yield train
+    sys.modules.pop("model", None)
+
+
+def build(project):
+    targets = project.build()
+    assert {target["state"] for target in targets.values()} == {"built"}
+    assert set(project.states().values()) == {"fresh"}
+    return targets
+
+
+def restored(create_model, prefix):
+    model = create_model()
+    tf.train.Checkpoint(model=model).restore(str(prefix)).expect_partial()
+    return model
+
+
+def mean_weights(create_model, prefixes):
+    return [mean(values) for values in zip(*(restored(create_model, p).get_weights() for p in prefixes), strict=True)]
+
+
+def test_tf2_average(project, trained):
+    script = trained("tf2-average")
+    build(project)
+    create, prefix = script["create_model"], tf.train.latest_checkpoint(project / "build/mean")
+    wanted = mean_weights(create, [project / p for p in script["manager"].checkpoints])
+    assert all(same(a, b) for a, b in zip(restored(create, prefix).get_weights(), wanted, strict=True))
+    assert contents(prefix)["step/.ATTRIBUTES/VARIABLE_VALUE"] == 96
+
+
+def test_torch_average(project, trained):
+    model = trained("torch-average")["create_model"]()
+    build(project)
+
+    def load(name):
+        return torch.load(project / name, weights_only=False)
+
+    states = [load(f"runs/mlp_rings_{epoch}.pt")["model_state_dict"] for epoch in range(1, 13)]
+    plain, exponential = load("build/mean.pt"), load("build/exponential.pt")
+    assert (plain["epoch"], plain["args"].model) == (12, "mlp")
+    assert not plain.get("optimizer_state_dict")
+    model.load_state_dict(torch.load(project / "build/weights.pt"))
+    assert same(model[0].weight.detach(), mean([state["0.weight"].numpy() for state in states[-4:]]))
+    assert same(model[1].running_var, states[-1]["1.running_var"])
+    average = states[0]["0.weight"]
+    for state in states[1:]:
+        average = 0.9 * average + 0.1 * state["0.weight"]
+    torch.testing.assert_close(exponential["model_state_dict"]["0.weight"], average.half())
+    assert len(project.build("--set", "n=99")["mean"]["inputs"]) == 12
+
+
+def test_tfjs_weights(project, trained):
+    trained("tfjs-weights")
+    build(project)
+    newest = contents(project / "runs/model.ckpt-60")
+    full, decoder = load_in_node(project / "build/full"), load_in_node(project / "build/decoder")
+    assert set(decoder) == {"decoder/kernel", "decoder/bias", "decoder/temperature"}
+    assert set(full) == {*decoder, "encoder/kernel", "encoder/bias"}
+    assert all(same(values, newest[name]) for name, values in full.items())
+    for name, values in decoder.items():
+        np.testing.assert_allclose(values, newest[name], atol=np.ptp(newest[name]) / 255 + 1e-6)
+
+
+def test_tf1_slim(project, trained):
+    build_graph = trained("tf1-slim")["build_graph"]
+    build(project)
+    newest = contents(project / "runs/model-60")
+    with np.load(project / "build/params.npz") as params:
+        assert set(params) == {"linear/W", "linear/b", "input/mean"}
+        assert all(same(params[name], newest[name]) for name in params)
+    assert set(np.load(project / "build/trainable.npy", allow_pickle=True).item()) == {"linear/W", "linear/b"}
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x, _, prediction = build_graph()
+        tf.compat.v1.train.Saver().restore(session, tf.train.latest_checkpoint(project / "build/slim"))
+        wanted = (np.eye(3) - newest["input/mean"]) @ newest["linear/W"] + newest["linear/b"]
+        np.testing.assert_allclose(session.run(prediction, {x: np.eye(3)}), wanted, atol=1e-5)
+    assert len(contents(project / "build/slim")) == 3
+
+
+@pytest.mark.skipif(
+    not (importlib.util.find_spec("tensorflowjs") and shutil.which("node") and (ROOT / "tests/node_modules").exists()),
+    reason="needs Node; then run scripts/setup-tfjs",
+)
+def test_gin_saved_model(project, trained, monkeypatch):
+    monkeypatch.setenv("NODE_PATH", str(ROOT / "tests/node_modules"))
+    create = trained("gin-saved-model")["create_model"]
+    assert build(project)["web"]["details"]["prediction_error"] < 1e-4
+    model = create()
+    model.set_weights(mean_weights(create, [project / f"runs/demo/train/ckpt-{number}" for number in (3, 4, 5)]))
+    points = np.random.default_rng(0).uniform(-1, 1, (5, 2)).astype("f")
+    loaded = tf.saved_model.load(project / "build/saved")
+    np.testing.assert_allclose(loaded.serve(points), model(points), atol=1e-6)
+    np.testing.assert_allclose(predict_in_node(project / "build/web", points), model(points), atol=1e-5)
+
+    project.write("configs/model.gin", (project / "configs/model.gin").read_text().replace("tanh", "relu"))
+    states = {name: target["state"] for name, target in project.targets("status").items()}
+    assert states == {"last3": "fresh", "saved": "stale", "web": "stale"}
+
+
+def test_the_manifests_in_the_manual_are_valid(project):
+    manifests = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/scripts.md").read_text(), re.DOTALL)
+    assert manifests
+    for text in manifests:
+        project.manifest(text)
+        assert "never built" in project.run("status", "--lock-only", "--json").out
