@@ -213,7 +213,7 @@ def test_a_failure_gives_the_fact_and_then_the_log(project, body, fact):
     assert not (project / "build/saved").exists()
 
 
-def test_a_misspelt_gin_parameter_is_placed(project):
+def test_a_mistake_in_gin_is_placed(project):
     save_line(project)
     project.write(
         "line.py", MODULE + "\n    import gin\n    create = gin.external_configurable(lambda n=1: Line(), 'make')"
@@ -223,6 +223,8 @@ def test_a_misspelt_gin_parameter_is_placed(project):
     first = project.failure().splitlines()[0]
     assert "parameter named 'm'" in first
     assert '"model.gin", line 2' in first
+    declare(project, "model: 'line.py:create', bindings: make.n = two")
+    assert project.failure().startswith("bindings: gin cannot parse 'make.n = two'")
 
 
 def test_what_needs_no_tensorflow_to_refuse(project):

@@ -58,6 +58,10 @@ def parse(options: Mapping[str, Any]) -> Skipped:
     try:
         # Finalising would refuse the references to skipped names, even those that the model never uses.
         gin.parse_config_files_and_bindings(files, bindings, finalize_config=False, skip_unknown=skipped)
+    except SyntaxError as error:
+        if error.filename:
+            raise
+        raise Failure(f"bindings: gin cannot parse '{line(error.text)}'; correct it, and quote any string") from error
     except (OSError, ValueError) as error:
         raise Failure(f"gin: {line(error)}; correct that line") from error
     return skipped
