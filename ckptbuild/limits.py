@@ -1,15 +1,17 @@
 """The limits past which input is refused. `docs/limits.md` states them."""
 
 HEADER_BYTES = 256 << 20  # a header, index, pickle, zip directory or JSON side file; also all names together
-OPCODES = 50_000_000  # in one pickle; a tensor takes about 25
+OPCODES = 30_000_000  # in one pickle; a tensor takes about 25
 NESTING = 100  # levels in a pickle or a manifest
 NODES = 5_000_000  # containers and tensors in a checkpoint, counted once for each way to reach them
+DISTRIBUTED = 4  # times those opcodes and nodes in torch.distributed's metadata, which lists each rank's share
 TENSORS = 1_000_000
 DIMENSIONS = 32
 EXPANSION = 1100  # decoded bytes for each stored byte; deflate itself ends at 1032
 UNBACKED_BYTES = 1 << 30  # that tensors may have however few are stored, as those that are all zeros do
 SHARDS = 100_000  # files of one TF.js export
 MANIFEST_BYTES = 16 << 20
+EXPANDED_MANIFEST_BYTES = 64 << 20  # what variables and matrices add to it
 MANIFEST_NODES = 1_000_000  # values, once aliases are expanded
 MATRIX = 10_000  # targets from one matrix
 

@@ -8,15 +8,15 @@
 A module imports NumPy or another slow library only once it has work to do.
 """
 
-import errno
 import importlib
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild import limits
-from ckptbuild.errors import BadFile
+from ckptbuild.errors import BadFile, Error
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ SUFFIXES = {
 # What a parser raises on bytes that are not as its format says.
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, EOFError, struct.error)
 _HEAD = 512
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def module_of(name: str) -> Any:
@@ -65,9 +66,7 @@ def translating(place: object) -> Iterator[None]:
         yield
     except limits.Exceeded as error:
         raise BadFile(f"{place}: {error}; if it is not damaged, save it in smaller parts") from error
-    except (*_DAMAGE, OSError) as error:
-        if isinstance(error, OSError) and error.errno != errno.ENAMETOOLONG:
-            raise
+    except _DAMAGE as error:
         raise BadFile(f"{place}: damaged ({str(error)[:200]}); restore it from a copy, or leave it out") from error
 
 
@@ -105,6 +104,9 @@ def layout(name: str, checkpoint: "Checkpoint", options: Mapping[str, Any]) -> "
     """Where the bytes of a checkpoint go in a format. `options` are the target's manifest keys."""
     from dataclasses import replace
 
+    # TensorFlow allows any bytes in a name, and JSON and pickles allow half a character.
+    if checkpoint.format != name and (odd := [key for key in checkpoint.items if _SURROGATE.search(key)]):
+        raise Error(f"{checkpoint.label}: the name {odd[0]!a} is not Unicode text; change it with 'rename'")
     own = checkpoint if checkpoint.format == name else replace(checkpoint, native=None)
     result: Layout = module_of(name).layout(own, options)
     return result

@@ -7,6 +7,7 @@ ranks held of it. Each box, and each value that is no tensor, is the output of `
 import threading
 from typing import Any
 
+from ckptbuild import limits
 from ckptbuild.errors import BadFile, Unfinished
 from ckptbuild.formats import pickles, translating, trees
 from ckptbuild.storage.base import File, Window
@@ -54,7 +55,7 @@ def _metadata(entry: Entry) -> Any:
             raise BadFile(f"{entry}: each rank saved on its own; load it, and save it again with use_collectives=True")
         raise Unfinished(f"{entry}: it has no {_METADATA}, which is written last; wait for that, or leave it out")
     try:
-        return pickles.load((entry / _METADATA).read()).value.state
+        return pickles.load((entry / _METADATA).read(), scale=limits.DISTRIBUTED).value.state
     except EOFError as error:
         raise Unfinished(f"{entry / _METADATA}: truncated: {error}; copy it again, or leave it out") from error
 

@@ -1,5 +1,6 @@
 """Files on this machine."""
 
+import errno
 import os
 import stat
 import threading
@@ -64,7 +65,9 @@ class LocalStore:
     def stamp(self, path: str) -> Stamp | None:
         try:
             return _stamp(os.stat(path))
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise
             return None
 
     def names(self, path: str) -> list[str]:

@@ -20,7 +20,9 @@ _SCALARS = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32
 
 def as_shape(sizes: Sequence[int]) -> Shape:
     """A shape that a file gave. Raises ValueError, which `formats.read` reports as damage."""
-    if len(sizes) > limits.DIMENSIONS or not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
+    if len(sizes) > limits.DIMENSIONS:
+        raise limits.Exceeded(limits.DIMENSIONS, "dimensions")
+    if not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
         raise ValueError("a tensor has an impossible shape")
     return tuple(sizes)
 

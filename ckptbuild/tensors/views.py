@@ -29,8 +29,7 @@ class View(Tensor):
         self.span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if self.count else 0
         if self.count and not 0 <= offset <= base.count - self.span:
             raise ValueError("a tensor reaches outside its storage")
-        if self.count > max(self.span * limits.EXPANSION, 1 << 26):
-            raise ValueError(f"a tensor repeats its stored values over {limits.EXPANSION} times, which is the limit")
+        limits.check_expansion(self.nbytes, self.span * base.dtype.size)
         self.base = base
         self.offset = offset
         self.strides = strides

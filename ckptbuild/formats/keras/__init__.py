@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import BadFile, Error
-from ckptbuild.formats import zips
+from ckptbuild.formats import translating, zips
 from ckptbuild.formats.keras import archive, hdf5, roles
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
@@ -72,7 +72,8 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         needed = {group for path in tensors for group in hdf5.lineage(path)}
         nodes = {p: node for p, node in nodes.items() if p in needed or not set(hdf5.lineage(p)) & set(optimizers)}
         nodes[""] = nodes[""].without("training_config")
-        config = config and json.dumps(json.loads(config, object_hook=_uncompiled)).encode()
+        with translating(checkpoint.label):
+            config = config and json.dumps(json.loads(config, object_hook=_uncompiled)).encode()
     parts = hdf5.parts(nodes, tensors)
     return [Laid("", archive.parts(checkpoint.files, config, parts) if config else parts)]
 

@@ -32,11 +32,13 @@ class Loaded(NamedTuple):
     users: list[Call]  # the calls whose first argument is a persistent reference
 
 
-def load(data: bytes, position: int = 0) -> Loaded:
-    """The pickle that starts at `position`. Raises EOFError if `data` ends first."""
-    machine = _Machine(data)
+def load(data: bytes, position: int = 0, *, scale: int = 1) -> Loaded:
+    """The pickle that starts at `position`. Raises EOFError if `data` ends first. `scale` widens the limits."""
+    machine = _Machine(data, scale)
     try:
         end = machine.run(position)
+    except limits.Exceeded:
+        raise
     except (IndexError, struct.error, ValueError) as error:
         if machine.stream.tell() >= len(data):
             raise EOFError("the pickle ends early") from error
@@ -45,7 +47,7 @@ def load(data: bytes, position: int = 0) -> Loaded:
 
 
 class _Machine:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, scale: int) -> None:
         self.data = data
         self.stream = io.BytesIO(data)
         self.stack: list[Any] = []
@@ -54,14 +56,15 @@ class _Machine:
         self.references: list[Persistent] = []
         self.users: list[Call] = []
         self.protocol = 0
-        self.room = limits.NODES
+        self.most_opcodes, self.most_parts = limits.OPCODES * scale, limits.NODES * scale
+        self.parts = 0
 
     def run(self, at: int) -> int:
         """The opcodes that make up a tensor's record are inline, commonest first. `step` does the rest."""
         data, stack, memo, marks = self.data, self.stack, self.memo, self.marks
         push = stack.append
         try:
-            for _ in repeat(None, limits.OPCODES):
+            for _ in repeat(None, self.most_opcodes):
                 code = data[at]
                 at += 1
                 if code == 114:  # LONG_BINPUT
@@ -116,16 +119,16 @@ class _Machine:
                     argument = opcode.arg.reader(self.stream) if opcode.arg else None
                     at = self.stream.tell()
                     self.step(opcode.name, argument)
-            raise limits.Exceeded(limits.OPCODES, "opcodes in a pickle")
+            raise limits.Exceeded(self.most_opcodes, "opcodes in a pickle")
         finally:
             if at + 4 > len(data):
                 self.stream.seek(len(data))
 
     def charge(self, count: int) -> None:
         """One byte makes a container of a hundred, so these have a limit of their own."""
-        self.room -= count
-        if self.room < 0:
-            raise limits.Exceeded(limits.NODES, "parts")
+        self.parts += count
+        if self.parts > self.most_parts:
+            raise limits.Exceeded(self.most_parts, "parts")
 
     def call(self, callee: Any, args: Any, opcode: bytes, keywords: Any = None) -> Call:
         if type(args) is not tuple:
