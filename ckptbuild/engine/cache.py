@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptbuild import progress
-from ckptbuild.engine.lock import Record
+from ckptbuild.engine.lock import Record, check
 from ckptbuild.engine.publish import Sealed, seal
 from ckptbuild.errors import Error
 from ckptbuild.storage import digests, durable
@@ -47,6 +47,7 @@ class Cache:
             raise ValueError("it fails its check")
         if not all(_DIGEST.fullmatch(digest) for digest in result["files"].values()):
             raise ValueError("it names a file outside the cache")
+        check(result["record"])
         return result
 
     def restore(self, key: str, staged: str) -> tuple[Record, Sealed] | None:
@@ -85,12 +86,23 @@ class Cache:
             for name, digest in sealed.files.items():
                 stored = self._at("files", digest)
                 if stored.stamp is None or stored.stamp.size != os.path.getsize(paths[name]):
-                    self.store.upload(paths[name], stored.path)
+                    self._upload(paths[name], stored)
             with open(note := f"{sealed.path}.result", "w", encoding="utf-8") as file:
                 json.dump({"result": result, "check": digests.of_value([key, result])}, file)
-            self.store.upload(note, self._at("results", key).path)
+            self._upload(note, self._at("results", key))
+            if not is_url(self.location):
+                for kind, names in (("results", {key}), ("files", set(sealed.files.values()))):
+                    with suppress(OSError):  # they may be another user's
+                        durable.remove_rivals(self._at(kind).path, names)
         except (Error, OSError) as error:
             progress.notice(f"not stored in the cache ({error})")
+
+    def _upload(self, source: str, destination: Entry) -> None:
+        try:
+            self.store.upload(source, destination.path)
+        except FileNotFoundError:  # a build that has stored the same removes its rivals' copies
+            if not destination.afresh().exists():
+                raise
 
     def prune(self, most: int) -> Pruned:
         """Remove the least recently used results until the rest fit in `most` bytes."""

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from ckptbuild.engine.publish import staging
 from ckptbuild.engine.target import Target
 from ckptbuild.engine.workspace import Home, Workspace
-from ckptbuild.storage import durable
 from ckptbuild.storage.entries import relative, resolve
 
 
@@ -27,12 +27,11 @@ def clean(
         paths += (workspace.output_of(name, records[name]) for name in names or records if name in records)
         paths += () if names else (resolve(home.root, output) for output in workspace.lock.former)
         for path in dict.fromkeys(paths):
-            litter = durable.staging_for(path)
             if not dry_run:
-                durable.remove(litter)
+                workspace.sweep(path)
             if (ours := workspace.wrote(path)) and (digest := workspace.content(path)):
                 (result.removed if digest in ours else result.kept).append(relative(home.root, path))
                 if digest in ours and not dry_run:
-                    os.rename(path, litter)  # a folder goes whole, or not at all
-                    durable.remove(litter)
+                    with staging(workspace, path) as aside:
+                        os.rename(path, aside)  # a folder goes whole, or not at all
     return result

@@ -27,19 +27,20 @@ class Ledger:
                     self.digests.setdefault(output, []).append(digest)
 
     def add(self, output: str, digest: str) -> None:
-        with self.writing:
-            if digest in self.digests.get(output, [])[-1:]:
-                return
+        """A line that is there already is written again, since its build may have died before the flush."""
+        with self.writing, durable.locked(f"{self.path}.mutex"):
             with open(self.path, "a", encoding="utf-8") as file:
                 file.write("\n" + json.dumps([output, digest]))
             system.sync(self.path)
-            if not self.lines:
-                system.sync(os.path.dirname(self.path))
+            system.sync(os.path.dirname(self.path))
             self.digests.setdefault(output, []).append(digest)
             self.lines += 1
 
     def compact(self) -> None:
         if self.lines > 2 * _KEPT * len(self.digests) + 1000:
-            present = Ledger(self.path).digests  # other manifests in this folder write here too
-            kept = ([output, digest] for output, digests in present.items() for digest in digests[-_KEPT:])
-            durable.write_text(self.path, "".join("\n" + json.dumps(line) for line in kept))
+            with durable.locked(f"{self.path}.mutex"):  # other manifests in this folder write here too
+                lines = []
+                for output, digests in Ledger(self.path).digests.items():
+                    newest = list(dict.fromkeys(reversed(digests)))[:_KEPT]
+                    lines += ["\n" + json.dumps([output, digest]) for digest in reversed(newest)]
+                durable.write_text(self.path, "".join(lines))

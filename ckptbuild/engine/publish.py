@@ -27,19 +27,20 @@ class Sealed(NamedTuple):
 
 
 @contextmanager
-def staging(output: str) -> Iterator[str]:
+def staging(workspace: Workspace, output: str) -> Iterator[str]:
     """A path with the output's name, on its filesystem, in a folder that goes afterwards."""
     folder = durable.staging_for(output)
     durable.make_folder(os.path.dirname(output))
-    durable.remove(folder)
-    try:
-        # The children of a killed build may still be writing, each in its own attempt's folder.
-        attempt = os.path.join(folder, os.urandom(4).hex())
-        os.makedirs(attempt)
-        yield os.path.join(attempt, os.path.basename(output))
-    finally:
-        with suppress(OSError):
-            durable.remove(folder)
+    workspace.sweep(output)
+    with workspace.holding(output):
+        try:
+            # The children of a killed build may still be writing, each in its own attempt's folder.
+            attempt = os.path.join(folder, os.urandom(4).hex())
+            os.makedirs(attempt)
+            yield os.path.join(attempt, os.path.basename(output))
+        finally:
+            with suppress(OSError):
+                durable.remove(folder)
 
 
 def seal(staged: str) -> Sealed:
@@ -72,7 +73,7 @@ def seal(staged: str) -> Sealed:
 def publish(workspace: Workspace, sealed: Sealed, output: str, *, overwrite: bool) -> None:
     label, digest = relative(workspace.root, output), sealed.digest
     present, ours = workspace.content(output), workspace.wrote(output)
-    foreign = present not in (None, digest, *ours) and not (os.path.isdir(output) and not os.listdir(output))
+    foreign = present not in (digest, *ours) and not _is_vacant(output)
     edited = foreign and bool(ours)
     if foreign and not edited and not overwrite:
         raise Error(f"{label} is there already, and ckptbuild did not write it; move it away, or pass --overwrite")
@@ -91,6 +92,11 @@ def publish(workspace: Workspace, sealed: Sealed, output: str, *, overwrite: boo
         entry.files()
     if entry.stamp:
         workspace.memo.put(f"{CONTENT} {output}", digest, entry.seen, clock=entry.stamp.ctime)
+
+
+def _is_vacant(path: str) -> bool:
+    """Nothing, or an empty folder. A link is something, wherever it leads."""
+    return not os.path.islink(path) and (not os.path.exists(path) or (os.path.isdir(path) and not os.listdir(path)))
 
 
 def _put(staged: str, output: str) -> None:

@@ -76,6 +76,7 @@ class Plan:
     needs: list[Input] = field(default_factory=list)
     discovered: list[str] = field(default_factory=list)  # files that the action turned out to read
     cacheable: bool = True
+    reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,14 @@
 
 import os
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 
 from ckptbuild.engine.ledger import Ledger
 from ckptbuild.engine.lock import Lock, Record
 from ckptbuild.engine.target import Target
-from ckptbuild.storage import digests, durable, system
+from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import Entry, is_url, relative, resolve
 from ckptbuild.storage.memo import Memo
 
@@ -34,20 +33,13 @@ class Home:
     def exclusive(self, waiting: Callable[[], None]) -> Iterator[None]:
         """Hold the mutex. `waiting` is called once if another process has it."""
         durable.make_folder(self.folder)
-        descriptor = os.open(self.mutex, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            if not system.try_lock(descriptor):
-                waiting()
-                while not system.try_lock(descriptor):
-                    time.sleep(0.05)
-            if not os.path.exists(ignore := os.path.join(self.folder, ".gitignore")):
-                with open(ignore, "w") as file:
-                    file.write("*\n")
+        with durable.locked(self.mutex, waiting):
+            if not os.path.exists(ignore := os.path.join(self.folder, ".gitignore")) or os.path.getsize(ignore) < 2:
+                with open(ignore, "wb") as file:
+                    file.write(b"*\n")
             for path in (self.lock, self.memo):
                 durable.remove(durable.staging_for(path))
             yield
-        finally:
-            os.close(descriptor)
 
 
 class Workspace:
@@ -90,6 +82,16 @@ class Workspace:
     def claim(self, path: str, digest: str) -> None:
         self.ledger.add(relative(self.root, path), digest)
         self.written.setdefault(self.real(path), set()).add(digest)
+
+    def holding(self, output: str) -> AbstractContextManager[None]:
+        """The right to an output's staging folder. Another manifest here has its own mutex, and may share a path."""
+        return durable.locked(os.path.join(self.root, FOLDER, f"{digests.of_value(self.real(output))[:16]}.mutex"))
+
+    def sweep(self, output: str) -> None:
+        """Remove what a killed build staged. Its children may still be writing there, so this may not succeed yet."""
+        if os.path.lexists(litter := durable.staging_for(output)):
+            with self.holding(output), suppress(OSError):
+                durable.remove(litter)
 
     def is_own(self, entry: Entry) -> bool:
         """Whether it is, or lies in, an output past or present, a backup, a running sum or staging."""

@@ -6,8 +6,9 @@ from typing import Any
 from ckptbuild.engine.target import Context, Input, Plan
 from ckptbuild.errors import Error, TooFew
 from ckptbuild.rules import weights
-from ckptbuild.rules.average import Average
+from ckptbuild.rules.average import Average, adapter_config, of_one_run
 from ckptbuild.rules.base import BadOption
+from ckptbuild.runs.find import family
 from ckptbuild.runs.member import Member
 from ckptbuild.storage.entries import Entry
 
@@ -36,6 +37,8 @@ class Running(Average):
                 return None
             raise
         output, written_as = self.destination(members[-1])
+        if adapter_config(members[-1]) and not of_one_run(members):
+            raise Error("adapters from different runs are joined, which a running sum cannot do; remove 'running'")
         state = Entry.at(self.root, f"{output}.state")
         present = {member: self.input(context, member, "", whole=False) for member in members}
         summed, fresh = self._reconcile(context, state, present)
@@ -68,13 +71,14 @@ class Running(Average):
                 return {"terms": self.terms(members), "sources": self.recipe.get("sources"), "inputs": rows}
 
             if fresh:
-                sums.extend(work, state.afresh(), len(summed), [(m.entry, m.open()) for m in fresh], given, index)
-            sums.write_average(work, state.afresh(), members[-1].open(), divisor, staged)
+                opened = [(member.entry, member.open()) for member in fresh]
+                sums.extend(work, state, len(summed), opened, given, index, f"{staged}.state")
+            sums.write_average(work, state.afresh() if fresh else state, members[-1].open(), divisor, staged)
 
         needs = [newest, *self.needs(context)]
-        return Plan(
-            output, f"running {self.method} of {len(inputs)} checkpoints", action, inputs, needs, cacheable=False
-        )
+        summary = f"running {self.method} of {len(inputs)} checkpoints"
+        reasons = ["its running sum is missing or behind"] if fresh else []
+        return Plan(output, summary, action, inputs, needs, cacheable=False, reasons=reasons)
 
     def _reconcile(
         self, context: Context, state: Entry, present: dict[Member, Input]
@@ -82,9 +86,8 @@ class Running(Average):
         """The inputs that the stored sum holds, and the members to add to it."""
         members = list(present)
         if not state.exists():
-            rows = context.record["inputs"] if context.record else []
-            # The lock may come from a machine that saw more. But an output here must not be replaced by a poorer one.
-            if context.intact and (gone := self._gone(context, rows, present)):
+            rows = self._in_output(context)
+            if gone := self._gone(rows, self._match(context, rows, present), members):
                 raise Error(
                     f"{state} is missing, and {gone} is gone, so the sum cannot be made again; "
                     "restore that file, or pass -B to start over with the checkpoints that remain"
@@ -97,23 +100,33 @@ class Running(Average):
             return sums.summary(entry)
 
         stored = context.memo.recall("running", state, read_index)
-        rows = stored["inputs"]
+        rows = list(stored["inputs"])
         matched = self._match(context, rows, present)
         fresh = [member for member in members if member not in matched.values()]
         conflict = self._conflict(stored, [row for i, row in enumerate(rows) if i not in matched], fresh, members)
         if not conflict:
+            # A checkpoint goes by its present name, unless that is an alias with no step.
+            for index, member in matched.items():
+                if member.step is not None:
+                    rows[index] = rows[index] | {"path": self.public(member.entry.label), "step": member.step}
             return rows, fresh
-        replaced = {(self.public(member.entry.label), member.step) for member in members}
-        lost = [row for i, row in enumerate(rows) if i not in matched and (row["path"], row["step"]) not in replaced]
-        if lost := [row for row in lost if not Entry.at(self.root, self.private(row["path"])).exists()]:
+        if gone := self._gone(rows, matched, members):
             raise Error(
-                f"{conflict}, and {state} holds checkpoints that are gone, such as {lost[0]['path']}; "
-                "undo that, or move the file away to start over with those that remain"
+                f"{conflict}, and {state} holds checkpoints that are gone, such as {gone}; "
+                "undo that, or move the file away and pass -B to start over with those that remain"
             )
         return [], members
 
+    def _in_output(self, context: Context) -> list[_Row]:
+        """What a new sum must hold. The lock may come from a machine that saw more, so only an output here counts."""
+        record = context.record
+        if context.settings.force or not record or not record["recipe"].get("running"):
+            return []
+        there = Entry.at(self.root, self.private(record["output"])).exists()
+        return [{"step": None} | row for row in record["inputs"]] if there else []
+
     def _match(self, context: Context, rows: list[_Row], present: dict[Member, Input]) -> dict[int, Member]:
-        """Which member each row is. One at a new path and a new step is new, and is not read to make sure."""
+        """Which member each row is. The next in a series, at a new path and step, is not read to make sure."""
         places: dict[object, list[int]] = {}
         for index, row in enumerate(rows):
             for place in (row["path"], row["step"]):
@@ -121,15 +134,24 @@ class Running(Average):
         matched: dict[int, Member] = {}
         for member, item in present.items():
             candidates = [*places.get(self.public(member.entry.label), []), *places.get(member.step, [])]
+            if rows and family(member.entry) != family(Entry(rows[-1]["path"])):  # such as last.ckpt
+                candidates += reversed(range(len(rows)))
             same = (i for i in candidates if i not in matched and rows[i]["digest"] == item.measured(context.memo))
             if (found := next(same, None)) is not None:
                 matched[found] = member
         return matched
 
-    def _gone(self, context: Context, rows: list[_Row], present: dict[Member, Input]) -> str:
-        rows = [{"step": None} | row for row in rows]
-        matched = self._match(context, rows, present)
-        return next((str(row["path"]) for index, row in enumerate(rows) if index not in matched), "")
+    def _gone(self, rows: list[_Row], matched: dict[int, Member], members: list[Member]) -> str:
+        """The path of a row that a new sum would lack. One that was saved again at its step has a successor."""
+        steps = {self.public(member.entry.label): member.step for member in members}
+        latest = {row["path"]: row for row in rows}
+
+        def remains(row: _Row) -> bool:
+            if row["path"] not in steps:
+                return Entry.at(self.root, self.private(row["path"])).exists()
+            return latest[row["path"]] is row and row["step"] in (None, steps[row["path"]])
+
+        return next((row["path"] for index, row in enumerate(rows) if index not in matched and not remains(row)), "")
 
     def _conflict(self, stored: dict[str, Any], absent: list[_Row], fresh: list[Member], members: list[Member]) -> str:
         """Why the new members cannot simply be added to the sum."""

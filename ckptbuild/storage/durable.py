@@ -1,9 +1,11 @@
 """Writes that a crash cannot leave half done: stage beside the destination, flush, then rename."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
+from ckptbuild import progress
 from ckptbuild.storage import system
 
 STAGING = ".ckptbuild-tmp-"
@@ -23,10 +25,30 @@ def remove(path: str) -> None:
     if os.path.isdir(path) and not os.path.islink(path):
         import shutil
 
-        shutil.rmtree(path)
-    else:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        try:
+            shutil.rmtree(path)
+        except PermissionError:  # a command may have copied read-only folders
+            for folder, _, _ in os.walk(path):
+                os.chmod(folder, 0o700)
+            shutil.rmtree(path)
+    elif os.path.lexists(path):
+        with suppress(FileNotFoundError):
             os.unlink(path)
+
+
+@contextmanager
+def locked(path: str, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold a kernel lock on a file. `waiting` is called once if another has it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        if not system.try_lock(descriptor):
+            waiting()
+            while not system.try_lock(descriptor):
+                progress.current().advance(0)
+                time.sleep(0.05)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def staging_for(path: str) -> str:
@@ -35,23 +57,38 @@ def staging_for(path: str) -> str:
     return os.path.join(folder, STAGING + name)
 
 
+def commit(staged: str, path: str) -> None:
+    """Put a finished file in place."""
+    system.sync(staged)
+    os.replace(staged, path)
+    system.sync(os.path.dirname(path))
+
+
 @contextmanager
 def replacing(path: str, *, shared: bool = True) -> Iterator[str]:
     """Yield a path to write one file at, and put that file at `path` on success.
 
     Where the folder is `shared` with writers that hold no common mutex, the staging name is unique.
     """
-    folder = os.path.dirname(path)
-    make_folder(folder)
+    make_folder(os.path.dirname(path))
     staged = staging_for(path) + (f".{os.urandom(6).hex()}" if shared else "")
     try:
         remove(staged)
         yield staged
-        system.sync(staged)
-        os.replace(staged, path)
-        system.sync(folder)
+        commit(staged, path)
+    except OSError as error:
+        if error.filename in (None, staged):
+            error.filename = path
+        raise
     finally:
         remove(staged)
+
+
+def remove_rivals(folder: str, names: Collection[str]) -> None:
+    """Delete what other writers, killed or still at work, have staged for these names in a shared folder."""
+    for name in os.listdir(folder):
+        if name.startswith(STAGING) and name[len(STAGING) :].rpartition(".")[0] in names:
+            remove(os.path.join(folder, name))
 
 
 def write_text(path: str, text: str) -> None:

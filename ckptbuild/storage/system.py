@@ -44,7 +44,7 @@ def sync(path: str) -> None:
     """Put a file's bytes, or a folder's names, on the disk."""
     if sys.platform == "win32" and os.path.isdir(path):
         return
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    descriptor = os.open(path, (os.O_RDWR if sys.platform == "win32" else os.O_RDONLY) | OPEN_FLAGS)
     try:
         os.fsync(descriptor)
     except OSError as error:

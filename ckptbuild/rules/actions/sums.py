@@ -5,10 +5,13 @@ its length as 8 bytes. The index has the format version, the inputs, and each su
 """
 
 import json
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ckptbuild import formats
+from ckptbuild.engine import lock
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.rules import weights
 from ckptbuild.rules.actions.averaging import Averaging
@@ -21,7 +24,7 @@ from ckptbuild.tensors.dtypes import DTYPES, FLOAT64
 from ckptbuild.tensors.layout import Laid, Late
 from ckptbuild.tensors.sources import Stored, checksummed
 from ckptbuild.tensors.sums import Sums
-from ckptbuild.tensors.tensor import Tensor
+from ckptbuild.tensors.tensor import Tensor, as_shape
 
 VERSION = 1
 _HEADING = b"ckptbuild running sum\n".ljust(64)
@@ -36,10 +39,15 @@ def _index(entry: Entry) -> dict[str, Any]:
     size = int.from_bytes(trailer[32:], "little")
     text = file.read(file.size - _TRAILER - size, size) if size < file.size - _TRAILER else b""
     if digests.of_bytes(text).encode() != trailer[:32]:
-        raise BadFile(f"{entry}: damaged; restore it from a copy, or move it away to start over")
-    index: dict[str, Any] = json.loads(text)
-    if index["version"] != VERSION:
-        raise BadFile(f"{entry}: its format version is {index['version']}; upgrade ckptbuild")
+        raise BadFile(f"{entry}: damaged; restore it from a copy, or move it away and pass -B to start over")
+    with formats.translating(entry):
+        index: dict[str, Any] = json.loads(text)
+        if index["version"] != VERSION:
+            raise BadFile(f"{entry}: its format version is {index['version']}; upgrade ckptbuild")
+        lock.check(index, ("terms", "sources", "inputs", "sums"))
+        for row in index["inputs"]:
+            lock.check(row, ("step",))
+        index["fixed"] = dict(index["fixed"])
     return index
 
 
@@ -51,12 +59,14 @@ def summary(entry: Entry) -> dict[str, Any]:
 def _stored(entry: Entry, index: dict[str, Any]) -> dict[str, Tensor]:
     file = entry.open()
     tied: dict[object, Tensor] = {}
-    return {
-        name: tied.setdefault(
-            (offset, *shape), Stored(DTYPES[dtype], tuple(shape), file, offset, name, CRC32, checksum)
-        )
-        for name, dtype, shape, offset, checksum in index["sums"]
-    }
+    with formats.translating(entry):
+        return {
+            name: tied.setdefault(
+                (offset, *shape),
+                Stored(DTYPES[dtype], as_shape(shape), file, operator.index(offset), name, CRC32, checksum),
+            )
+            for name, dtype, shape, offset, checksum in index["sums"]
+        }
 
 
 def _check_fit(state: Entry, sums: dict[str, Tensor], terms: dict[str, list[Tensor]], label: str) -> None:
@@ -72,8 +82,12 @@ def extend(
     fresh: Sequence[tuple[Entry, Checkpoint]],
     given: Sequence[float],
     describe: Callable[[], dict[str, Any]],
+    staged: str,
 ) -> None:
-    """Add checkpoints to the `held` that the state has. `given` weighs them all; `describe` gives the new index."""
+    """Add checkpoints to the `held` that the state has, by way of the path `staged`.
+
+    `given` weighs them all, and `describe` gives the new index.
+    """
     inputs = work.keyed([checkpoint for _, checkpoint in fresh])
     terms = average.terms(inputs, work.policy)
     quantised = {name: terms.pop(name) for name in list(terms) if not terms[name][-1].dtype.floating}
@@ -110,9 +124,9 @@ def extend(
         text = json.dumps(index).encode()
         return text + digests.of_bytes(text).encode() + len(text).to_bytes(8, "little")
 
-    with durable.replacing(state.path, shared=False) as staged:
-        layout.write([Laid("", [_HEADING, *tallies.values(), Late(0, trailer)])], staged)
-        verify(entry for entry, _ in fresh)
+    layout.write([Laid("", [_HEADING, *tallies.values(), Late(0, trailer)])], staged)
+    verify([state, *(entry for entry, _ in fresh)])
+    durable.commit(staged, state.path)
 
 
 def write_average(work: Averaging, state: Entry, newest: Checkpoint, divisor: float, path: str) -> None:
