@@ -43,6 +43,11 @@ def test_paths_typed_one_by_one_keep_their_order(project):
     assert tiny.value(project, "out.safetensors") == 3.25
 
 
+def test_a_switch_does_not_take_the_path_after_it(project):
+    project.run("average", "--running", "run", "--method", "ema", "--debias", "false", "-o", "out.safetensors")
+    assert (project / "out.safetensors.state").exists()
+
+
 def test_a_repeated_job_is_fresh(project):
     states = [project.targets("export", "run", "-o", "out.npz")["export"]["state"] for _ in range(2)]
     assert states == ["built", "fresh"]

@@ -32,6 +32,7 @@ def chosen(project, keys="", source="run"):
         ("checkpoint{}.pt", [9, 10, 100]),
         ("checkpoint_7_{}.pt", [9, 10, 100]),
         ("ckpt-{}.pth.tar", [0, 10, 100]),
+        ("net-12fca82f-{}-fp16.th", [9, 10, 100]),
         ("globalStep{}", [9, 10, 100]),
         ("gpt2-{}/weights.bin", [9, 10, 100]),
     ],
@@ -45,6 +46,12 @@ def test_a_score_in_the_name_is_no_step(project):
     for name in ("loss0.91-3", "loss0.52-20", "loss1.75-1"):
         tiny.save(project, f"run/{name}.pt", 1)
     assert tiny.steps(chosen(project, "last: 2")) == [3, 20]
+
+
+def test_the_digits_of_a_hash_or_a_type_are_no_step(project):
+    for name in ("float16.pt", "model-12fca82f.pt"):
+        tiny.save(project, f"run/{name}", 1)
+    assert tiny.steps(chosen(project)) == [None, None]
 
 
 def test_a_stored_step_comes_before_an_epoch_in_the_name(project):

@@ -1,7 +1,9 @@
 """Building from a manifest, and single jobs without one."""
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +31,18 @@ def cache_location(given: PathLike | None) -> str | None:
     return resolve(os.getcwd(), location) if location else None
 
 
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Tensors are described by many small, lasting objects. Searching them for cycles as usual takes half the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(max(usual[0], 500_000) if usual[0] else 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@rare_collections()
 def run(
     manifest: Manifest,
     names: Sequence[str],

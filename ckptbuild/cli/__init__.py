@@ -1,19 +1,23 @@
 """The command line: arguments in, and outcomes drawn as text, JSON or HTML."""
 
+import gc
 import importlib
 import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import chdir, nullcontext
 from typing import NoReturn
 
+from ckptbuild.api.builds import rare_collections
 from ckptbuild.cli.arguments import parse
 from ckptbuild.cli.reply import Reply, printable
 from ckptbuild.errors import Error
 
 INTERRUPTED = 130
+_WINDING_DOWN_SECONDS = 5.0
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         args = parse(argv)
         command = importlib.import_module(f"{__name__}.commands.{args.module}")
-        with chdir(args.directory) if args.directory else nullcontext():
+        with chdir(args.directory) if args.directory else nullcontext(), rare_collections():
             reply: Reply = command.run(args)
     except SystemExit as done:  # --help
         return int(done.code or 0)
@@ -54,12 +58,28 @@ def _failure(error: BaseException) -> Reply:
     return Reply({"targets": [], "error": message}, code=code)
 
 
+def _stop_on_signals() -> None:
+    """Children have sessions of their own, so we must stop them. A repeated Ctrl-C does not cut that short."""
+    deaf_until = 0.0
+
+    def interrupt(*_: object) -> None:
+        nonlocal deaf_until
+        if time.monotonic() >= deaf_until:
+            deaf_until = time.monotonic() + _WINDING_DOWN_SECONDS
+            raise KeyboardInterrupt
+
+    for number in filter(None, (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+
+
 def run() -> NoReturn:
     """The program."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_on_signals()
     try:
         code = main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `ckptbuild inspect model.pt | head`
         os._exit(1)
+    gc.freeze()  # spares the interpreter a last search for cycles
     sys.exit(code)

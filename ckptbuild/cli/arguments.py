@@ -236,7 +236,6 @@ def whole() -> Parser:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The command may follow flags, and is `build` if the first word is no command's name."""
-    argv = [f" {word}" if re.match(r"-[\d.][^,]*,", word) else word for word in argv]  # -1,2 is a list, and no flag
     words = (
         index
         for index, word in enumerate(argv)
@@ -249,4 +248,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         name = "build"
         if asked := {"-h", "--help", "--version"}.intersection(argv):
             whole().parse_args(sorted(asked))
+    if COMMANDS[name].module == "job":
+        argv = list(flags.unambiguous(name, argv))
     return _furnish(Parser(prog=f"ckptbuild {name}"), name).parse_intermixed_args(argv)

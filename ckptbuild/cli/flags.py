@@ -1,6 +1,9 @@
 """The manifest's keys as the flags of `average` and `export`, made from the schema."""
 
 import argparse
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from ckptbuild.errors import UsageError
@@ -50,6 +53,16 @@ def average(parser: argparse.ArgumentParser) -> None:
 def export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", metavar="PATH", nargs=1, help="a checkpoint, or a run for its newest")
     _add(parser, "export")
+
+
+def unambiguous(kind: str, argv: Sequence[str]) -> Iterator[str]:
+    """Keep argparse from taking the weights -1,2 for a flag, and a path after a switch for the switch's value."""
+    switches = {f"--{key}" for key, rule in _keys(kind).items() if rule.get("type") == "boolean"}
+    for word, following in pairwise([*argv, ""]):
+        if word in switches and not isinstance(scalar(following), bool):
+            yield f"{word}=true"
+        else:
+            yield f" {word}" if re.match(r"-[\d.][^,]*,", word) else word
 
 
 def keys_given(args: argparse.Namespace) -> dict[str, Any]:

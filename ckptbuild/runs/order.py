@@ -48,7 +48,7 @@ def _arrange(found: list[Member], ordered: bool) -> list[Member]:
         if _is_unfinished(member, hold=bool(placed) and member is placed[-1]):
             (loose if member in loose else placed).remove(member)
     if not placed and not loose:
-        raise TooFew(f"{found[-1].entry} is still being written, and there is no other checkpoint")
+        raise TooFew(str(found[-1].fault()))
     if not ordered or len(placed) + len(loose) == 1:
         return loose + placed
     if not placed:

@@ -11,7 +11,8 @@ from ckptbuild.runs.member import Member
 # Not part of a decimal or an exponent.
 _WHOLE = r"(?<!\d)(?<!\d\.)(?<!\de)(?<!\de[-+])(\d+)(?!\d|\.\d|e[-+]?\d)"
 _NUMBER = re.compile(rf"(?<![-_]v){_WHOLE}")
-_SUFFIXES = re.compile(r"(\.[A-Za-z]\w*)+$")
+# Suffixes, hashes and the names of types, whose digits count nothing.
+_NOISE = re.compile(r"(\.[A-Za-z]\w*)+$|(?<![^\W_])((?=[\da-f]*\d[a-f])[\da-f]{7,}|(b?float|fp|bf|int)\d\d?)(?![^\W_])")
 
 
 def _labelled(words: str, tail: str = "") -> re.Pattern[str]:
@@ -40,7 +41,7 @@ def _find(patterns: Sequence[re.Pattern[str]], text: str) -> int | None:
 
 
 def numbers(text: str) -> list[int]:
-    return [int(found) for found in _NUMBER.findall(_SUFFIXES.sub("", text))]
+    return [int(found) for found in _NUMBER.findall(_NOISE.sub("", text))]
 
 
 def has_label(name: str) -> bool:
