@@ -97,7 +97,7 @@ class _Kitchen:
 
         self.write(soup)
         place = {"checkpoint": relative(self.context.root, self.staged)}
-        printed = children.shell(self.context, render(self.rule, self.context, "evaluate", place)).strip()
+        printed = children.shell(self.context, render(self.rule, self.context, "evaluate", place, self.needs)).strip()
         durable.remove(self.staged)
         verify(item.entry for item in (*(self.inputs[index] for index in soup), *self.needs))
         last = printed.rpartition("\n")[2]
