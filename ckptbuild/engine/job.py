@@ -91,7 +91,9 @@ class Job:
         cache = Cache(self.settings.cache) if self.settings.cache and plan.cacheable else None
         with publish.staging(workspace, plan.output) as staged:
             hit = cache.restore(self._cache_key(plan), staged) if cache and not self.settings.force else None
-            if hit and staleness.of_discovered(workspace, self.target, hit[0]):
+            if hit and (
+                len(hit[0]["inputs"]) != len(plan.inputs) or staleness.of_discovered(workspace, self.target, hit[0])
+            ):
                 hit = None
                 durable.remove(staged)
             if hit:

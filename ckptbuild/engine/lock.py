@@ -1,6 +1,8 @@
 """The lock file: what went into each output. It is sorted JSON, the same on every machine."""
 
 import json
+import os
+from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
 from ckptbuild.errors import UsageError
@@ -26,6 +28,27 @@ class Record(TypedDict):
     details: NotRequired[dict[str, Any]]
 
 
+_KINDS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("rule", "output", "path", "digest", "summary", "environment"), (str,)),
+    **dict.fromkeys(("inputs", "needs", "discovered"), (list,)),
+    **dict.fromkeys(("step", "weight", "score"), (int, float, type(None))),
+    **{"recipe": (dict,), "details": (dict,), "size": (int,)},
+}
+
+
+def check(fields: dict[str, Any], required: Iterable[str] = Record.__required_keys__) -> None:
+    """Refuse a stored record, or a row of one, that ckptbuild would not have written."""
+    for key in required:
+        if key not in fields:
+            raise ValueError(f"'{key}' is missing")
+    for key, value in fields.items():
+        unusable = key in ("output", "path") and type(value) is str and b"\0" in os.fsencode(value)
+        if unusable or (key in _KINDS and type(value) not in _KINDS[key]):
+            raise ValueError(f"'{key}' cannot be {value!r:.60}")
+        for row in value if _KINDS.get(key) == (list,) else ():
+            check(row, ("path", "digest"))
+
+
 class Lock:
     def __init__(self, entry: Entry) -> None:
         self.path = entry.path
@@ -40,10 +63,11 @@ class Lock:
             if stored["version"] != VERSION:
                 raise UsageError(f"{entry}: its format version is {stored['version']}; upgrade ckptbuild")
             self.targets, self.former = stored["targets"], dict(stored.get("former", {}))
-            for record in self.targets.values():
-                if lacking := Record.__required_keys__ - record.keys():
-                    raise KeyError(min(lacking))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            for record in stored["targets"].values():
+                check(record)
+            for output, digest in self.former.items():
+                check({"output": output, "digest": digest}, ())
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
                 f"{entry}: not a valid lock file ({error}); if a merge left it so, take either side and build again"
             ) from error

@@ -64,7 +64,7 @@ class Streaming(Rule):
                 return None
             raise
         if lost:
-            old, new = [row["score"] for row in rows], [member.score or 0.0 for member in members]
+            old, new = [row.get("score") or 0.0 for row in rows], [member.score or 0.0 for member in members]
             gain = (sum(old) / len(old) - sum(new) / len(new)) * (1 if self.options["best"]["mode"] == "min" else -1)
             if gain <= 0:
                 notice("kept: the trainer has deleted some of its inputs, and those that remain score no better")
