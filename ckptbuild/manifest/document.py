@@ -50,6 +50,11 @@ def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
+def _weight(event: Any) -> int:
+    """Long text counts as several values, or aliases could multiply it without bound."""
+    return 1 + len(getattr(event, "value", "")) // 64
+
+
 class Document:
     def __init__(self, label: str, text: str = "") -> None:
         self.label = label
@@ -98,7 +103,7 @@ class Document:
 
     def _node(self, event: Any, events: Iterator[Any], path: Path) -> Any:
         before = self._nodes
-        self._nodes += 1
+        self._nodes += _weight(event)
         value: Any
         if len(path) > limits.NESTING:
             raise self._at(event, f"nested over {limits.NESTING} deep, which is the limit")
@@ -132,6 +137,7 @@ class Document:
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._at(event, "a key must be plain text; quote a value that starts with {, [ or *")
             key = event.value
+            self._nodes += _weight(event) - 1
             if key in own:
                 raise self._at(event, f"the key '{key}' is repeated from line {self.lines[*path, key]}; remove one")
             self.lines[*path, key] = _line(event)

@@ -15,6 +15,7 @@ from ckptbuild.manifest.variables import Variables
 from ckptbuild.rules.command import SCRIPTS
 
 SECTIONS = {"sources": "source", "averages": "average", "exports": "export", "commands": "command"}
+_TARGET_BYTES = 1000  # about what the smallest target takes in memory
 
 
 class Declared(NamedTuple):
@@ -97,6 +98,9 @@ def _cases(
         schema.validate(document, [(place, "matrix", matrix)])
     if math.prod(map(len, axes)) > limits.MATRIX:
         raise document.error(place, f"its matrix gives over {limits.MATRIX:,} targets, which is the limit")
+    # Each target is a copy of the declaration, under a name made of its values.
+    size = _TARGET_BYTES + len(str(value | {"matrix": [max(map(as_text, axis), key=len) for axis in axes]}))
+    variables.spend(size * math.prod(map(len, axes)), place)
     for values in itertools.product(*axes):
         # The name is also the default output's, so it may not lead to another folder.
         label = re.sub(r"[/\\\0]", "_", ",".join(map(as_text, values)))

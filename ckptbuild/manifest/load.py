@@ -57,7 +57,10 @@ def load(path: str, overrides: Mapping[str, Any]) -> Manifest:
     if len(text) > limits.MANIFEST_BYTES:
         raise UsageError(f"{path}: over {limits.MANIFEST_BYTES:,} characters, which is the limit for a manifest")
     document = Document(path, text)
-    expansion = expand(document, overrides)
+    try:
+        expansion = expand(document, overrides)
+    except RecursionError:
+        raise UsageError(f"{path}: aliases or variables nest it over {limits.NESTING} deep, the limit") from None
     parts = [(one.path, one.kind, one.options) for one in expansion.declared.values()]
     receipt = digests.of_value([__version__, parts])
     with suppress(OSError), open(home.receipt, "rb") as noted:

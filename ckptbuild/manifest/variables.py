@@ -25,7 +25,7 @@ class Variables:
         self.environment: dict[str, str] = {}  # the variables used since this was last cleared
         self._values: dict[str, tuple[Any, int, dict[str, str]]] = {}
         self._open: list[str] = []
-        self._room = limits.MANIFEST_BYTES * 4
+        self._room = limits.EXPANDED_MANIFEST_BYTES
 
     def fill(self, value: Any, path: Path, local: Mapping[str, Any]) -> Any:
         """`local` holds a matrix's values."""
@@ -73,6 +73,7 @@ class Variables:
 
     def _value(self, name: str, path: Path, local: Mapping[str, Any], others: Any = ()) -> Any:
         if name in local:
+            self.spend(len(as_text(local[name])), path)
             return local[name]
         if name.startswith("env."):
             if (text := os.environ.get(name[4:])) is None:
@@ -90,10 +91,14 @@ class Variables:
             self._resolve(name)
         value, size, environment = self._values[name]
         self.environment |= environment
+        self.spend(size, path)
+        return value
+
+    def spend(self, size: int, path: Path) -> None:
         self._room -= size
         if self._room < 0:
-            raise self.document.error(path, f"its variables expand past {limits.MANIFEST_BYTES * 4:,} bytes, the limit")
-        return value
+            most = limits.EXPANDED_MANIFEST_BYTES
+            raise self.document.error(path, f"its variables and matrices expand past {most:,} bytes, the limit")
 
     def _resolve(self, name: str) -> None:
         if name in self._open or len(self._open) > limits.NESTING:
