@@ -61,6 +61,9 @@ class Archive:
         with self.translating(Unfinished, "truncated: its zip directory is missing or broken"):
             self.zip = zipfile.ZipFile(stream)
         self.members = {info.filename: info for info in self.zip.infolist()}
+        # Nothing checks the directory, and `zipfile` would take the entries that follow a wrong length for a comment.
+        if any(b"PK\1\2" in info.comment for info in self.members.values()):
+            raise ValueError("an entry of its zip directory runs over the next")
 
     @contextmanager
     def translating(self, kind: type[BadFile], fact: str) -> Iterator[None]:

@@ -1,0 +1,210 @@
+"""Each parser as its seeds and a function of one input. Both run in a copy of the folder that `seeds.py` wrote."""
+
+import json
+import os
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptbuild import formats
+from ckptbuild.api import builds
+from ckptbuild.engine.outcome import Listener
+from ckptbuild.engine.target import Settings
+from ckptbuild.errors import Error
+from ckptbuild.formats import pickles, tensorflow, zips
+from ckptbuild.formats.tensorflow import bundle, meta, objects, opaque, table
+from ckptbuild.manifest import load
+from ckptbuild.runs import tables, trainers
+from ckptbuild.storage import digests, durable
+from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors import layout, pipeline
+
+
+class Parser(NamedTuple):
+    seeds: Callable[[], list[bytes]]
+    parse: Callable[[bytes], object]
+    json: bool = False  # whether its input is JSON, which is best changed a value at a time
+
+
+def at(name):
+    return Entry(os.path.abspath(name), name)
+
+
+def put(name, data):
+    Path(name).write_bytes(data)
+    return at(name)
+
+
+def files(*patterns):
+    return lambda: [path.read_bytes() for pattern in patterns for path in sorted(Path().glob(pattern))]
+
+
+def use(checkpoint, entry):
+    """What builds do with an input: take its facts, read each tensor, and write it in its own format and another."""
+    trainers.facts(checkpoint, entry)
+    pipeline.read_through(item.tensor for item in checkpoint.items.values())
+    own = checkpoint.written_as or checkpoint.format
+    for name, kept in ((own, checkpoint), (own, checkpoint.without_optimizer()), ("npz", checkpoint)):
+        durable.remove("output")
+        with suppress(Error):
+            layout.write(formats.layout(name, kept, {}), at("output").path)
+
+
+def checkpoint(name="input", opened=None, wrap=lambda data: data):
+    """Replaces one file, and opens it or the checkpoint that it is part of."""
+
+    def parse(data):
+        put(name, wrap(data))
+        entry = at(opened or name)
+        use(formats.read(entry), entry)
+
+    return parse
+
+
+def torch_pickles():
+    return [
+        zipfile.ZipFile(f"torch/{name}.pt").read(f"{name}/data.pkl")
+        for name in ("trainer", "views", "module", "protocol4")
+    ]
+
+
+def pickle(data):
+    with formats.translating("input"):
+        pickles.load(data)
+
+
+def in_torch_zip(data):
+    """The pickle, beside the storages of the seed that it seems to come from."""
+    with zipfile.ZipFile("wrapped", "w") as archive:
+        archive.writestr("a/data.pkl", data)
+        seed = next((name for name in ("views", "protocol4") if _MARKS[name] in data), "trainer")
+        for name, content in _storages(seed).items():
+            archive.writestr(f"a/{name}", content)
+    return Path("wrapped").read_bytes()
+
+
+_MARKS = {"views": b"turned", "protocol4": b"uint16"}
+
+
+@cache
+def _storages(seed):
+    with zipfile.ZipFile(f"torch/{seed}.pt") as archive:
+        return {name.partition("/")[2]: archive.read(name) for name in archive.namelist() if "/data/" in name}
+
+
+def zip_archive(data):
+    with formats.translating("input"):
+        archive = zips.Archive(put("input", data).open())
+        for name in archive.members:
+            archive.read(name)
+
+
+@cache
+def _safetensors():
+    data = Path("project/run/step-1.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return data[8:end], data[end:]
+
+
+def tf_table(data):
+    with formats.translating("input"):
+        table.load(put("input", data).open())
+
+
+@cache
+def _tf2():
+    return bundle.read(at("tf2/model"))
+
+
+def tf_graph(data):
+    with formats.translating("input"):
+        read = tensorflow.of_tensors("input", _tf2() | {objects.KEY: opaque.of_strings([data], ())})
+    tensorflow.structural_keys(read)
+    use(read, at("input"))
+
+
+def manifest(data):
+    load.load(put("input", data).path, {})
+
+
+@cache
+def _manifest(name):
+    return load.load(f"project/{name}.yaml", {})
+
+
+def build(name, **settings):
+    for outcome in builds.run(_manifest(name), (), Settings(keep_going=True, **settings), Listener()):
+        if outcome.cause and not isinstance(outcome.cause, Error):
+            raise outcome.cause
+
+
+def lock(data):
+    put("project/locked.lock", data)
+    build("locked", dry_run=True)
+
+
+def _result():
+    (path,) = Path("project/cache/v1/results").iterdir()
+    return path
+
+
+def cache_entry(data):
+    with suppress(ValueError, RecursionError):
+        result = json.loads(data)
+        data = json.dumps({"result": result, "check": digests.of_value([_result().name, result])}).encode()
+    put(str(_result()), data)
+    durable.remove("project/build/web")
+    durable.remove("project/cached.lock")
+    build("cached", cache=os.path.abspath("project/cache"))
+    build("cached", dry_run=True)  # which reads the record that the cache gave
+
+
+_STATE = "project/build/sum.safetensors.state"
+
+
+@cache
+def _state():
+    data = Path(_STATE).read_bytes()
+    start = len(data) - 40 - int.from_bytes(data[-8:], "little")
+    return data[:start], data[start:-40]
+
+
+def state(data):
+    put(_STATE, _state()[0] + data + digests.of_bytes(data).encode() + len(data).to_bytes(8, "little"))
+    durable.remove("project/running.lock")
+    build("running")
+
+
+_INDEX, _TFJS = "huggingface/model.safetensors.index.json", "tfjs/weights_manifest.json"
+PARSERS = {
+    "pickle": Parser(torch_pickles, pickle),
+    "torch-pickle": Parser(torch_pickles, checkpoint(wrap=in_torch_zip)),
+    "torch-zip": Parser(files("torch/*.pt"), checkpoint()),
+    "torch-legacy": Parser(files("torch/*.legacy"), checkpoint()),
+    "zip": Parser(files("torch/zip64.pt", "*.npz"), zip_archive),
+    "safetensors": Parser(
+        lambda: [_safetensors()[0]],
+        checkpoint(wrap=lambda data: len(data).to_bytes(8, "little") + data + _safetensors()[1]),
+        json=True,
+    ),
+    "huggingface": Parser(files(_INDEX), checkpoint(_INDEX, "huggingface"), json=True),
+    "tf-table": Parser(files("tf?/model.index", "v1/model"), tf_table),
+    "tf-bundle": Parser(files("tf1/model.index"), checkpoint("tf1/model.index", "tf1/model")),
+    "tf-graph": Parser(lambda: opaque.strings_of(_tf2()[objects.KEY]), tf_graph),
+    "tf-meta": Parser(files("model.meta"), lambda data: meta.variable_names(put("input", data), "model")),
+    "tf-v1": Parser(files("v1/model"), checkpoint()),
+    "npz": Parser(files("*.npz"), checkpoint()),
+    "tfjs": Parser(files(_TFJS), checkpoint(_TFJS, "tfjs"), json=True),
+    "dcp": Parser(files("dcp/.metadata"), checkpoint("dcp/.metadata", "dcp")),
+    "keras": Parser(files("*.keras"), checkpoint()),
+    "metrics": Parser(files("metrics/*"), lambda data: tables.read(put("input", data), "loss")),
+    "manifest": Parser(files("manifest*.yaml"), manifest, json=True),
+    "lock": Parser(files("project/locked.lock"), lock, json=True),
+    "cache": Parser(
+        lambda: [json.dumps(json.loads(_result().read_bytes())["result"]).encode()], cache_entry, json=True
+    ),
+    "state": Parser(lambda: [_state()[1]], state, json=True),
+}

@@ -1,0 +1,140 @@
+"""Has the real frameworks write small valid files for the fuzzer to start from: `seeds.py FOLDER`."""
+
+import argparse
+import collections
+import contextlib
+import json
+import os
+import sys
+import zipfile
+from pathlib import Path
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+
+import keras
+import numpy as np
+import safetensors.torch
+import tensorflow as tf
+import torch
+import torch.distributed.checkpoint
+import yaml
+
+import ckptbuild
+
+MANIFEST = """\
+vars: {dir: run, sizes: [1, 2], deep: '${dir}/x'}
+sources:
+  run: ${dir}/*.safetensors
+  scored: {path: [a.pt, b.pt], key: model, metrics: scores.csv, step: '(\\d+)'}
+averages:
+  last: &shared {from: run, last: '${n}', matrix: {n: '${sizes}'}, copy: ['bn\\.']}
+  best: {from: scored, best: {count: 3, metric: loss, mode: min}, steps: {min: 1000}}
+  ema: {<<: *shared, method: ema, decay: 0.9, optimizer: drop, output: 'build/e${n}.pt'}
+  mix: {from: [best, last@1], method: weighted, weights: [1, -0.5], normalize: false}
+  soup: {from: run, method: greedy, evaluate: 'score ${checkpoint}', mode: max}
+exports:
+  web: {from: best, format: tfjs, quantize: uint8, shard_size: 4MB, rename: {'^(a)': '\\1b'}, exclude: x}
+commands:
+  score: {needs: [web, eval.py], run: 'python eval.py ${web} "$${HOME}" > ${output}', output: build/score.json}
+"""
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text, encoding="utf-8")
+
+
+def rezip(source, name, method):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(name, "w", method) as new:
+        for member in old.namelist():
+            new.writestr(member, old.read(member))
+
+
+def pytorch():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    base = torch.arange(6.0).reshape(2, 3)
+    views = {"base": base, "turned": base.T, "row": base[1], "wide": base[0, 0].expand(3), "none": base[:0]}
+    extras = [argparse.Namespace(a={1}), np.float64(0.5), b"x", collections.deque([2**70]), frozenset([(1, 2)])]
+    trainer = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 3, "extras": extras}
+    os.makedirs("torch")
+    for name, value in {"trainer": trainer, "views": views, "module": model}.items():
+        torch.save(value, f"torch/{name}.pt")
+        torch.save(value, f"torch/{name}.legacy", _use_new_zipfile_serialization=False)
+    torch.save({**trainer, "new": base.to(torch.uint16), "p": model[0].bias}, "torch/protocol4.pt", pickle_protocol=4)
+    rezip("torch/views.pt", "torch/deflated.pt", zipfile.ZIP_DEFLATED)
+    ckptbuild.export("torch/views.pt", "torch/zip64.pt")
+    torch.distributed.checkpoint.save({"model": model.state_dict(), "step": 3}, checkpoint_id="dcp")
+
+    os.makedirs("project/run")
+    for step in (1, 2, 3):
+        tensors = {"w": base * step, "b": base[0].bfloat16(), "n": torch.tensor(step)}
+        safetensors.torch.save_file(tensors, f"project/run/step-{step}.safetensors", {"step": str(step)})
+    ckptbuild.export("project/run", "huggingface", format="safetensors", shard_size=24)
+    ckptbuild.export("project/run", "tfjs", format="tfjs", quantize="uint8", shard_size=8)
+
+
+def numpy():
+    arrays = {"w": np.ones((2, 3), ">f4"), "f": np.ones((2, 3), order="F"), "step": 3, "text": "a"}
+    np.savez("stored.npz", **arrays)
+    np.savez_compressed("deflated.npz", **arrays)
+
+
+def tensorflow():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.save("stored.keras")
+    rezip("stored.keras", "deflated.keras", zipfile.ZIP_DEFLATED)
+    weight, optimizer = tf.Variable([1.0, 2.0]), tf.compat.v1.train.AdamOptimizer()
+    optimizer.apply_gradients([(tf.ones(2), weight)])
+    tf.train.Checkpoint(model=tf.train.Checkpoint(w=weight), optimizer=optimizer).write("tf2/model")
+    v1 = tf.compat.v1
+    os.makedirs("v1")
+    with tf.Graph().as_default(), v1.Session() as session:
+        halves = v1.fixed_size_partitioner(2)
+        v1.get_variable("w", (4, 2), partitioner=halves)
+        v1.get_variable(
+            "words",
+            initializer=lambda shape, **_: ["a"] * shape[0],
+            shape=2,
+            dtype=tf.string,
+            partitioner=halves,
+            trainable=False,
+        )
+        v1.train.get_or_create_global_step()
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver(write_version=2).save(session, "tf1/model", write_meta_graph=False)
+        v1.train.Saver(write_version=1).save(session, "v1/model", write_meta_graph=False)
+        graph = v1.train.export_meta_graph()
+    graph.ClearField("graph_def")  # which is large, and which the reader steps over
+    graph.ClearField("meta_info_def")
+    Path("model.meta").write_bytes(graph.SerializeToString())
+
+
+def project():
+    write("manifest.yaml", MANIFEST)
+    write("manifest.json.yaml", json.dumps(yaml.safe_load(MANIFEST)))
+    write("metrics/a.csv", 'step,file,loss\n1,a.pt,0.5\n"2,000",b.pt,25%\ntotal,,n/a\n')
+    write("metrics/b.csv", "# made by a logger\r\nEpoch;Loss\r\n1;0,5\r\n1.200.000;−1e-3\r\n")  # noqa: RUF001
+    write("metrics/c.jsonl", json.dumps({"step": 1, "loss": 0.5}) + '\n{"step": 2, "lo')
+    with contextlib.chdir("project"):
+        write("notes.txt", "")
+        write("cached.yaml", "sources: {run: run}\nexports: {web: {from: run, format: tfjs, needs: notes.txt}}")
+        write("running.yaml", "sources: {run: run}\naverages: {sum: {from: run, method: ema, running: true}}")
+        write(
+            "locked.yaml",
+            "sources: {run: run}\naverages:\n  all: {from: run, running: true, needs: notes.txt}\n"
+            "  best: {from: run, best: {count: 2, metric: n, mode: max}}",
+        )
+        ckptbuild.build(manifest="cached.yaml", cache="cache")
+        ckptbuild.build(manifest="locked.yaml")
+        os.rename("run/step-3.safetensors", "later")  # so that the stored sum has an input to add
+        ckptbuild.build(manifest="running.yaml")
+        os.rename("later", "run/step-3.safetensors")
+
+
+if __name__ == "__main__":
+    with contextlib.chdir(sys.argv[1]):
+        for make in (pytorch, numpy, tensorflow, project):
+            make()
