@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
+from uuid import uuid4
 
 KEY, SECRET = "DUMMYKEY7QX", "dummy-secret-4f9"
 
@@ -127,7 +128,7 @@ class Bucket:
         client.create_bucket(Bucket=name)
 
     def put(self, key, data):
-        self.client.put_object(Bucket=self.name, Key=key, Body=data)
+        self.client.put_object(Bucket=self.name, Key=key, Body=data, ACL="public-read")
 
     def fill(self, prefix, folder):
         for name, data in contents(folder).items():
@@ -145,12 +146,28 @@ def contents(path):
     return {file.relative_to(path).as_posix(): file.read_bytes() for file in path.rglob("*") if file.is_file()}
 
 
+class _Files(Server):
+    """Where the Hub redirects to. An address is good for two requests."""
+
+    def answer(self, request, body):
+        data, span = self.signed[request.path], request.span
+        if sum(other.path == request.path for other in self.requests) > 2:
+            return Reply(403)
+        return Reply(206, data[span.start : span.stop])
+
+
 class Hub(Server):
     """The three calls of the Hugging Face Hub that ckptbuild makes, for the private model `lab/model`."""
 
     def __init__(self):
         super().__init__()
         self.commits, self.revisions = {}, {}
+        self.files = _Files()
+        self.files.signed = {}
+
+    def __exit__(self, *_):
+        self.files.__exit__()
+        super().__exit__()
 
     def commit(self, revision, files):
         commit = self.revisions[revision] = sha1(b"%d" % len(self.commits)).hexdigest()
@@ -170,7 +187,7 @@ class Hub(Server):
                     tree.append({"type": "file", "path": name, "size": len(data), "oid": sha1(data).hexdigest()})
                 return Reply(200, json.dumps(tree).encode())
             case ["lab", "model", "resolve", commit, *name]:
-                data, span = self.commits[commit]["/".join(name)], request.span
-                extent = f"bytes {span.start}-{span.stop - 1}/{len(data)}"
-                return Reply(206, data[span.start : span.stop], (("Content-Range", extent),))
+                address = f"/{uuid4()}"
+                self.files.signed[address] = self.commits[commit]["/".join(name)]
+                return Reply(302, headers=(("Location", self.files.url + address),))
         return Reply(404, headers=(("X-Error-Code", "RevisionNotFound"),))

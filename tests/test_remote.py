@@ -18,7 +18,7 @@ from ckptbuild.errors import Error, InputChanged
 from ckptbuild.storage import remote
 from ckptbuild.storage.base import Stamp
 from ckptbuild.storage.entries import Entry
-from ckptbuild.storage.remote import buckets, faults, reading
+from ckptbuild.storage.remote import aws, buckets, faults, reading
 from ckptbuild.storage.threads import spread
 
 MIB = 1 << 20
@@ -83,7 +83,7 @@ def proxy(server, monkeypatch, tmp_path):
 
 @pytest.fixture
 def bucket(server):
-    return Bucket(server[1], f"bucket-{next(_numbers)}")
+    return Bucket(server[1], f"bucket{next(_numbers)}")
 
 
 def averaging(project, source, options=""):
@@ -274,10 +274,16 @@ def test_a_profile_gives_the_keys_the_region_and_the_endpoint(bucket, proxy, mon
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    assert buckets._aws_settings()["endpoint"] == proxy.url  # before any request could go elsewhere
+    assert aws.settings()["endpoint"] == proxy.url  # before any request could go elsewhere
     assert Entry(bucket.url).names() == []
     signature = proxy.requests[0].headers["authorization"]
     assert "Credential=LABKEY/" in signature and "/eu-north-1/" in signature
+
+
+def test_a_failed_sign_in_names_the_url(project, monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    averaging(project, "s3://bucket/run")
+    assert project.failure().startswith("s3://bucket: cannot sign in (ProfileNotFound)")
 
 
 def test_without_credentials_requests_are_anonymous(bucket, proxy, monkeypatch):
@@ -341,6 +347,8 @@ def test_a_model_on_the_hub(runs, project, local):
         hub.commit("refs/pr/1", files)
         assert contents(project / run("")["output"]) == local(runs / "folders/checkpoint-100")
         assert contents(project / run("@refs/pr/1")["output"]) == local(runs / "folders")
+        assert len(hub.files.requests) > len(hub.files.signed)
+        assert not any("authorization" in request.headers for request in hub.files.requests)
         hub.commit("refs/pr/1", dict(files))
         assert run("@refs/pr/1")["state"] == "fresh" and not any(request.span for request in hub.requests)
         assert run("@v2")["error"].startswith("hf://lab/model@v2: refused (404)")

@@ -36,6 +36,13 @@ class Scratch:
 # Shared by all jobs, so that targets built side by side cost no more threads or memory than one.
 _slots = threading.Semaphore(THREADS)
 _idle: list[Scratch] = []
+_retired: list[None] = []
+
+
+def narrow(most: int) -> None:
+    """Retire idle slots until `most` remain, so that their scratch memory is left for something else."""
+    while THREADS - len(_retired) > most and _slots.acquire(blocking=False):
+        _retired.append(None)
 
 
 def spread(tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -> None:

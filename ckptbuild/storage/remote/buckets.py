@@ -3,18 +3,17 @@
 import os
 import threading
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
 
 from ckptbuild.errors import Error, InputChanged, require
 from ckptbuild.storage.base import Stamp
+from ckptbuild.storage.remote import aws
 from ckptbuild.storage.remote.faults import persist
-from ckptbuild.storage.remote.reading import Fetch
+from ckptbuild.storage.remote.reading import Fetch, drain
 from ckptbuild.storage.remote.store import Listing
 
 # Plain HTTP is used only for an endpoint that asks for it. obstore's own retries spare an upload its finished parts.
-CLIENT = {"allow_http": True, "connect_timeout": "10s", "read_timeout": "60s", "timeout": "15m"}
+_CLIENT = {"allow_http": True, "connect_timeout": "10s", "read_timeout": "60s", "timeout": "15m"}
 RETRY = {"max_retries": 2}
 
 _CREDENTIALS = {
@@ -34,13 +33,13 @@ class Bucket:
         stores = require("obstore.store", "remote")
         self.replaced = FileNotFoundError, require("obstore.exceptions", "remote").PreconditionError
         kind = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[scheme]
+        require("botocore", "remote")
         try:
-            settings = _aws_settings() if scheme == "s3" else {}
-            self.client = kind(name, client_options=CLIENT, retry_config=RETRY, **settings)
-        except Error:
-            raise
+            settings = aws.settings() if scheme == "s3" else {}
+            self.client = kind(name, client_options=_CLIENT, retry_config=RETRY, **settings)
         except Exception as error:  # whose message may quote a secret
-            raise Error(f"{root}: cannot sign in ({type(error).__name__}); check {self.credentials}") from None
+            fact = error if isinstance(error, aws.SignInFailed) else "a setting is missing or wrong"
+            raise Error(f"{root}: cannot sign in ({fact}); check {self.credentials}") from None
 
     def _url(self, key: str) -> str:
         return f"{self.root}/{key}".rstrip("/")
@@ -66,7 +65,7 @@ class Bucket:
             # Not every server that speaks S3 heeds the condition.
             if reply.meta["size"] != stamp.size or (reply.meta["e_tag"] or "").strip('"') != version.strip('"'):
                 raise InputChanged(label)
-            drain(reply, buffer)
+            drain(reply.stream(_PIECE), buffer)
 
         return lambda buffer, offset: persist(lambda: attempt(buffer, offset), self._url(key), self.credentials)
 
@@ -85,34 +84,3 @@ class Bucket:
 
     def refresh(self) -> None:
         """Nothing is kept."""
-
-
-def drain(reply: Any, buffer: memoryview) -> None:
-    """Fill a buffer from obstore's reply, in pieces, so that no second copy of it is held."""
-    for piece in reply.stream(_PIECE):
-        buffer[: len(piece)] = piece
-        buffer = buffer[len(piece) :]
-    if buffer:
-        raise EOFError
-
-
-def _aws_settings() -> dict[str, Any]:
-    """What the AWS command line would use. obstore alone knows no profiles, single sign-on or helper programs."""
-    session = require("botocore.session", "remote").Session()
-    endpoints = require("botocore.configprovider", "remote").ConfiguredEndpointProvider
-    settings = {
-        "endpoint": endpoints(session.full_config, session.get_scoped_config(), "s3").provide(),
-        "region": os.environ.get("AWS_REGION") or session.get_config_variable("region"),
-    }
-    credentials = session.get_credentials()
-
-    def provide() -> dict[str, Any]:
-        now = credentials.get_frozen_credentials()
-        until = datetime.now(UTC) + timedelta(minutes=9)  # botocore renews what has under ten minutes left
-        keys = {"access_key_id": now.access_key, "secret_access_key": now.secret_key}
-        return keys | {"token": now.token, "expires_at": until}
-
-    if credentials:
-        provide()  # an expired sign-on fails here, and not as a fault to retry
-    settings |= {"credential_provider": provide} if credentials else {"skip_signature": True}
-    return {key: value for key, value in settings.items() if value}

@@ -6,9 +6,8 @@ from urllib.parse import unquote
 
 from ckptbuild.errors import Error, InputChanged, require
 from ckptbuild.storage.base import Stamp
-from ckptbuild.storage.remote.buckets import CLIENT, RETRY, drain
 from ckptbuild.storage.remote.faults import persist
-from ckptbuild.storage.remote.reading import Fetch
+from ckptbuild.storage.remote.reading import Fetch, drain
 from ckptbuild.storage.remote.store import Listing
 
 _CREDENTIALS = "your access to the model (HF_TOKEN, or hf auth login)"
@@ -24,10 +23,7 @@ class Repository:
         self.root, self.model, self.revision = root, model, unquote(revision)
         self.hub = require("huggingface_hub", "remote")
         self.api = self.hub.HfApi()
-        headers = require("huggingface_hub.utils", "remote").build_hf_headers()
-        self.client = require("obstore.store", "remote").HTTPStore(
-            self.api.endpoint, client_options={**CLIENT, "default_headers": headers}, retry_config=RETRY
-        )
+        self.headers = require("huggingface_hub.utils", "remote").build_hf_headers()
         self.snapshot: _Snapshot | None = None
         self.lock = threading.Lock()
 
@@ -58,9 +54,21 @@ class Repository:
         if folders.get(parent, {}).get(name) != stamp:
             raise InputChanged(label)
 
+        origin = place = self.hub.hf_hub_url(self.model, key, revision=commit)
+
         def attempt(buffer: memoryview, offset: int) -> None:
-            path = f"{self.model}/resolve/{commit}/{key}"
-            drain(self.client.get(path, options={"range": (offset, offset + len(buffer))}), buffer)
+            # The Hub limits how often it is asked, so the signed address that it redirects to is used until it expires.
+            nonlocal place
+            url, wanted = place, {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", "Accept-Encoding": "identity"}
+            headers = wanted | (self.headers if url.startswith(f"{self.api.endpoint}/") else {})
+            with self.hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply:
+                place = str(reply.url) if reply.is_success else origin
+                if not reply.is_success and url != origin:
+                    raise ConnectionError
+                reply.raise_for_status()
+                if reply.status_code != 206 and len(buffer) != stamp.size:
+                    raise Error(f"{label}: the server ignores ranged requests; download the model to a folder")
+                drain(reply.iter_bytes(), buffer)
 
         return lambda buffer, offset: persist(lambda: attempt(buffer, offset), f"{self.root}/{key}", _CREDENTIALS)
 

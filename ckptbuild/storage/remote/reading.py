@@ -8,27 +8,37 @@ holds is fetched there and then, so a wrong plan costs only time.
 import mmap
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 
 from ckptbuild.storage.base import File, Stamp
 from ckptbuild.storage.remote.ranges import SLACK, Ranges
-from ckptbuild.storage.threads import THREADS
+from ckptbuild.storage.threads import narrow
 
 Fetch = Callable[[memoryview, int], None]  # fills a buffer from an offset
 _Version = tuple[str, Stamp]
 
-BUDGET = 64 << 20
-_REQUESTS = 32
+BUDGET = 40 << 20
+_REQUESTS = 16
+_THREADS = 3  # that compute. The network sets the pace, and the memory of any more goes to the budget.
 _LARGEST, _SMALLEST = 4 << 20, 256 << 10  # chunks
 _CHUNKS = 64  # in one window
 _OPENING = 4 << 20  # a window before its file has been read
-_LAG = THREADS * (4 << 20)  # how far the reading threads may be apart in one file
+_LAG = 16 << 20  # how far the reading threads may be apart in one file
 _PAGE, _PAGES = 64 << 10, 128  # headers and indexes are read in many small steps, and more than once
 
 _fetchers = ThreadPoolExecutor(_REQUESTS)
+
+
+def drain(pieces: Iterable[bytes], buffer: memoryview) -> None:
+    """Fill a buffer from a reply as it arrives, so that no second copy of it is held."""
+    for piece in pieces:
+        buffer[: len(piece)] = piece
+        buffer = buffer[len(piece) :]
+    if buffer:
+        raise EOFError
 
 
 class _Chunk:
@@ -88,6 +98,7 @@ class RemoteFile(File):
 
     def expect(self, offset: int, size: int) -> None:
         with _shared.lock:
+            narrow(_THREADS)
             if self.begun:  # a new pass, so what is left of the last will not be read
                 self.close_window()
                 self.plan.clear()
@@ -169,7 +180,7 @@ class RemoteFile(File):
     def _widen(self) -> None:
         _shared.settle()
         width = min(BUDGET // len(_shared.active), _OPENING + 4 * self.consumed)
-        most = max(_SMALLEST, min(_LARGEST, width // 4))
+        most = max(_SMALLEST, min(_LARGEST, width // 3))
         room = min(width - sum(chunk.size for chunk in self.window), BUDGET - _shared.held)
         while self.plan and len(self.window) < _CHUNKS and min(most, self.plan[0][1] - self.plan[0][0]) <= room:
             chunk = _Chunk(self.fetch, *self.plan.take(most), self.consumed + width + _LAG)
