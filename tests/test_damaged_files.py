@@ -196,6 +196,21 @@ def test_a_keras_config_that_is_not_json(project):
     assert "damaged" in refusal(project, "average", "input", "--optimizer", "drop", "-o", "out.keras")
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("include: 'a{99999999999}'", "not a regex"),
+        (f"include: '{'(' * 3000}'", "not a regex"),
+        ('output: "runs\\0/a"', "NUL"),
+        ('needs: "a\\0"', "NUL"),
+    ],
+    ids=["count", "brackets", "output", "needs"],
+)
+def test_a_manifest_with_text_that_no_regex_or_path_can_hold(project, keys, message):
+    project.manifest(f"sources: {{run: run}}\nexports: {{e: {{from: run, format: npz, {keys}}}}}")
+    assert message in project.run("status", code=2).err
+
+
 @pytest.fixture
 def run(project):
     for step in (1, 2):

@@ -115,6 +115,8 @@ class Document:
         elif event.tag not in (None, "tag:yaml.org,2002:str"):
             raise self._at(event, f"'{event.tag}' is a YAML tag; quote a value that starts with !")
         elif isinstance(event, yaml.ScalarEvent):
+            if "\0" in event.value:
+                raise self._at(event, "\\0 is a NUL character here; put a value that has backslashes in single quotes")
             if not event.style and event.value.startswith(("\u201c", "\u2018")):
                 raise self._at(event, f"{event.value} has curly quotes; type plain ones")
             value = event.value if event.style or event.tag else scalar(event.value)

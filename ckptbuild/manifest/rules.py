@@ -11,6 +11,7 @@ from ckptbuild.engine.workspace import FOLDER
 from ckptbuild.errors import suggest
 from ckptbuild.manifest.document import Document
 from ckptbuild.manifest.expand import Declared, Expansion
+from ckptbuild.manifest.schema import BAD_REGEX
 from ckptbuild.rules.average import Average
 from ckptbuild.rules.base import BadOption, Declaration, Rule, listed
 from ckptbuild.rules.command import SCRIPTS, Command
@@ -61,7 +62,7 @@ def _source(document: Document, one: Declared) -> Source:
     if "(" in (step := options.get("step", "")):
         try:
             groups = re.compile(step).groups
-        except re.error as error:
+        except BAD_REGEX as error:
             raise document.error((*one.path, "step"), f"'step' is not a regex ({error})") from None
         if groups != 1:
             raise document.error((*one.path, "step"), f"the regex in 'step' needs one group, and has {groups}")

@@ -10,6 +10,7 @@ from typing import Any
 from ckptbuild.errors import suggest
 from ckptbuild.manifest.document import Document, Path, as_text
 
+BAD_REGEX = (re.error, OverflowError, RecursionError)
 _TYPES = {
     **{"string": "text", "array": "a list", "object": "a mapping of keys", "null": "empty"},
     **{"integer": "a whole number", "number": "a number", "boolean": "true or false"},
@@ -51,9 +52,11 @@ def as_declared(value: Any, rule: dict[str, Any]) -> Any:
 
 def validate(document: Document, parts: Iterable[tuple[Path, str, Any]]) -> None:
     """Check each part, given as its path, its definition ('' for the whole manifest) and its value."""
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator, FormatChecker
 
-    whole = Draft202012Validator(load(), format_checker=Draft202012Validator.FORMAT_CHECKER)
+    checker = FormatChecker(())
+    checker.checks("regex", BAD_REGEX)(lambda value: not isinstance(value, str) or bool(re.compile(value)))
+    whole = Draft202012Validator(load(), format_checker=checker)
     for path, kind, value in parts:
         validator = whole.evolve(schema=load()["$defs"][kind]) if kind else whole
         # An unknown key comes first: it is often the misspelling of one that is missing.

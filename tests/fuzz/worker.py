@@ -18,7 +18,7 @@ from pathlib import Path
 import atheris
 
 ODD = [None, True, 0, -1, 1, 2**31, 2**64, 10**400, 0.5, float("nan"), [], {}, [[]], [0], {"": ""}]
-ODD += ["", ".", "..", "../outside", "/outside", "a/b", "a://b", "\0", "\ud800", "x" * 300]
+ODD += ["", ".", "..", "../outside", "/outside", "a/b", "a://b", "a\0/b", "\ud800", "x" * 300]
 ODD += ["${", "${n}", "${output}", "${env.}", "(", "a{99999999999}", "\\9", "~x", "*", "[", "'", "1e99GB", 1e308]
 WATCHED = {
     **{"pickle": "pickles", "torch": "pickles|pytorch|trees|zips|views", "dcp": "pickles|distributed|pieces"},
