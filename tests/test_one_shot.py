@@ -48,6 +48,12 @@ def test_a_switch_does_not_take_the_path_after_it(project):
     assert (project / "out.safetensors.state").exists()
 
 
+def test_one_jobs_folder_can_be_named_as_the_input_of_the_next(project):
+    project.run("export", "run", "--format", "tf_checkpoint", "-o", "folder")
+    project.run("export", "folder", "-o", "out.safetensors")
+    assert tiny.value(project, "out.safetensors") == 10
+
+
 def test_a_repeated_job_is_fresh(project):
     states = [project.targets("export", "run", "-o", "out.npz")["export"]["state"] for _ in range(2)]
     assert states == ["built", "fresh"]

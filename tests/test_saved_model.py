@@ -223,6 +223,8 @@ def test_a_mistake_in_gin_is_placed(project):
     first = project.failure().splitlines()[0]
     assert "parameter named 'm'" in first
     assert '"model.gin", line 2' in first
+    declare(project, "model: 'line.py:create', bindings: mkae.n = 2")
+    assert "No configurable matching 'mkae'" in project.failure()
     declare(project, "model: 'line.py:create', bindings: make.n = two")
     assert project.failure().startswith("bindings: gin cannot parse 'make.n = two'")
 

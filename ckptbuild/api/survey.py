@@ -221,7 +221,7 @@ class _Surveyor:
                 standing.unmeasured = reasons[0]
             else:
                 output = Source([workspace.output_of(rule.name, record)])  # TensorFlow's is a folder around a prefix
-                found = order.members(Finder(workspace.root, output, workspace.memo, lambda _: False), ordered=False)
+                found = order.members(Finder(workspace.root, output, workspace.memo), ordered=False)
                 gauge = Gauge(rule, found[-1].entry, locate(standing.inputs[-1])[1])
                 for point in standing.inputs:
                     point.distance, point.absence = gauge.distance(*locate(point))

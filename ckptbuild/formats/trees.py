@@ -9,6 +9,8 @@ from ckptbuild.tensors.tensor import Tensor
 
 # What torch.optim keeps for each parameter.
 _SLOTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "acc_delta"}
+# What an optimizer's own state dict has at its top: PyTorch's, and those of DeepSpeed's wrappers.
+_MARKS = ("param_groups", "base_optimizer_state", "fp32_flat_groups", "fp32_groups_flat")
 _Path = tuple[str, ...]
 
 
@@ -109,7 +111,8 @@ def _is_optimizer(node: Any) -> bool:
         return bool(node) and all(isinstance(child, dict) and _is_optimizer(child) for child in node)
     state = node.get("state", node)
     slots = isinstance(state, dict) and bool(state)
-    return "param_groups" in node or (slots and all(isinstance(s, dict) and _SLOTS & s.keys() for s in state.values()))
+    marked = any(mark in node for mark in _MARKS)
+    return marked or (slots and all(isinstance(s, dict) and _SLOTS & s.keys() for s in state.values()))
 
 
 def _is_array(leaf: Leaf) -> bool:

@@ -57,7 +57,8 @@ def parse(options: Mapping[str, Any]) -> Skipped:
         gin.add_config_file_search_path(os.path.dirname(file))
     try:
         # Finalising would refuse the references to skipped names, even those that the model never uses.
-        gin.parse_config_files_and_bindings(files, bindings, finalize_config=False, skip_unknown=skipped)
+        gin.parse_config_files_and_bindings(files, [], finalize_config=False, skip_unknown=skipped)
+        gin.parse_config(bindings)  # these were typed for this model, so an unknown name is a mistake
     except SyntaxError as error:
         if error.filename:
             raise

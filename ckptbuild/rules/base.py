@@ -110,7 +110,7 @@ class Rule(Target):
             return order.members(Finder(self.root, meaning, context.memo, context.is_own), ordered=ordered)
         found = []
         for target in meaning:
-            finder = Finder(self.root, Source([context.outputs[target]]), context.memo, lambda entry: False)
+            finder = Finder(self.root, Source([context.outputs[target]]), context.memo)
             for member in order.members(finder, ordered=ordered):
                 member.origin = target
                 found.append(member)

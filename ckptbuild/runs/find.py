@@ -25,7 +25,9 @@ def family(entry: Entry) -> str:
 
 
 class Finder:
-    def __init__(self, root: str, source: Source, memo: Memo, is_own: Callable[[Entry], bool]) -> None:
+    def __init__(
+        self, root: str, source: Source, memo: Memo, is_own: Callable[[Entry], bool] = lambda _: False
+    ) -> None:
         self.root = root
         self.source = source
         self.memo = memo
@@ -41,7 +43,9 @@ class Finder:
         elif self._format(entry) and not self._is_run(entry):
             return [Member(entry, self.source, self.memo, outright=True)]
         elif entry.is_folder():
-            if not (found := self._inside(entry, _DEPTH)):
+            # An output that is named outright is meant, with all that it holds.
+            finder = Finder(self.root, self.source, self.memo) if self.is_own(entry) else self
+            if not (found := finder._inside(entry, _DEPTH)):
                 raise TooFew(f"{entry}: this folder holds no checkpoint; check the path")
         elif entry.exists():
             raise BadFile(f"{entry}: not a checkpoint in any format that ckptbuild reads; check the path")

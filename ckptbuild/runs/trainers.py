@@ -11,7 +11,7 @@ from ckptbuild.runs.member import TRAINER_STATE, Facts
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors import names, pipeline
+from ckptbuild.tensors import pipeline
 from ckptbuild.tensors.checkpoint import Checkpoint
 
 _STEPS = (
@@ -138,4 +138,4 @@ def sample(checkpoint: Checkpoint) -> str:
 def weights_digest(checkpoint: Checkpoint) -> str:
     weights = checkpoint.weights().values()
     pipeline.read_through(item.tensor for item in weights)
-    return digests.of_value([(names.full_name(item), item.tensor.fingerprint()) for item in weights])
+    return digests.of_value([(item.name, item.tensor.fingerprint()) for item in weights])

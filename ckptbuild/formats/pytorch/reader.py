@@ -65,7 +65,7 @@ def load(file: File) -> Checkpoint:
         suffix=".pt",
     )
     placeholders = (not item.tensor.count for item in checkpoint.weights().values())
-    if "ds_version" in checkpoint.values and (checkpoint.values.get("module") is None or any(placeholders)):
+    if "ds_version" in checkpoint.values and (checkpoint.values.get("module", {}) is None or any(placeholders)):
         raise BadFile(
             f"{file.label}: DeepSpeed ZeRO-3 left only placeholders for the weights here; "
             "gather them with the zero_to_fp32.py in the run's folder, and name its output"

@@ -47,13 +47,6 @@ def recognise(entry: Entry, head: bytes) -> bool:
     return bool(_V1_HEAD.match(head)) or table.is_table(entry.open())
 
 
-def prefix_of(entry: Entry) -> Entry:
-    """The name that a checkpoint goes by, given its index or one of its V1 shards. Any other path is its own."""
-    shard = None if _PART.search(entry.name) else _V1_SHARD.search(entry.name)
-    suffix = shard[0] if shard else ".index"
-    return _without(entry, suffix) if entry.name.endswith(suffix) and entry.is_file() else entry
-
-
 def _without(entry: Entry, suffix: str) -> Entry:
     return Entry(entry.path.removesuffix(suffix), entry.label.removesuffix(suffix), entry.seen)
 

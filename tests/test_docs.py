@@ -1,0 +1,79 @@
+"""The manual agrees with the product, and its examples run."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from ckptbuild.cli.arguments import COMMANDS
+from ckptbuild.manifest import schema
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.MULTILINE | re.DOTALL)
+
+
+MANIFESTS = [(name, text) for name in PAGES for text in blocks(name, "yaml") if "sources:" in text]
+
+
+@pytest.fixture
+def project(project, monkeypatch):
+    shutil.copytree(ROOT / "examples/run", project / "examples/run")
+    shutil.copy(ROOT / "examples/train.py", project / "examples")
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    return project
+
+
+@pytest.mark.parametrize(("page", "text"), MANIFESTS, ids=[name for name, _ in MANIFESTS])
+def test_each_manifest_is_valid_and_builds_if_its_run_is_the_example(project, page, text):
+    project.manifest(text)
+    assert project.run("graph").out
+    if "examples/run" in text:
+        assert set(project.states().values()) == {"built"}
+
+
+def test_the_one_shot_examples_run(project):
+    (script,) = blocks("commands.md", "sh")
+    for line in script.splitlines():
+        assert project.run(*shlex.split(line)[1:]).out
+
+
+def test_the_demo_shows_a_build_a_no_op_and_an_incremental_rebuild(project):
+    shutil.copy(ROOT / "ckptbuild.yaml", project.root)
+    assert [project.run().out.splitlines()[-1] for _ in range(2)] == ["5 built", "5 fresh"]
+    assert os.spawnv(os.P_WAIT, sys.executable, [sys.executable, project / "examples/train.py"]) == 0
+    assert project.run().out.endswith("4 built, 1 fresh\n")
+
+
+@pytest.mark.parametrize("kind", ["source", "average", "export", "command"])
+def test_the_reference_has_every_key_and_choice(kind):
+    words = set(re.findall(r"`(\w+)[`:]", PAGES["manifest.md"].read_text()))
+    assert {word for key, rule in schema.keys(kind).items() for word in (key, *rule.get("enum", ()))} <= words
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_reference_has_every_command_and_flag(project, command):
+    text, usage = PAGES["commands.md"].read_text(), project.run(command, "--help").out.split("\n\n")[0]
+    keys = {key.replace("_", "-") for kind in ("source", "average", "export") for key in schema.keys(kind)}
+    assert re.search(rf"[`\[]{command}\b", text)
+    assert not [
+        flag for flag in re.findall(r"[\[ ](--?[\w-]+)", usage) if flag[2:] not in keys and flag not in text + "-h"
+    ]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", PAGES[name].read_text()):
+        path, _, anchor = link.partition("#")
+        target = PAGES[name].parent / path if path else PAGES[name]
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
