@@ -1,8 +1,19 @@
 """Shell commands with values put into them. A value is always one argument, whatever it holds."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+from ckptbuild.errors import Error
+
+_HERE = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?([^\s'"<>;&|()]+)""")
+# The places where quotes do not protect a value, and the characters that would act there.
+_EXPOSED = {
+    "<<": ("a here-document", re.compile(r"[^\w@%+=:,./ -]")),
+    "`": ("backticks", re.compile(r"[`\\]")),
+    "#": ("a comment", re.compile(r"\n")),
+}
 
 
 class Reference(NamedTuple):
@@ -21,7 +32,7 @@ class Script(str):
 
     def __new__(cls, pieces: Sequence[Piece]) -> "Script":
         shown = [f"${{{piece.name}}}" if isinstance(piece, Reference) else piece for piece in pieces]
-        script = super().__new__(cls, _join(shown))
+        script = super().__new__(cls, _join(shown, checked=False))
         script.pieces = pieces
         return script
 
@@ -35,34 +46,53 @@ class Script(str):
         return _join([words(piece.name) if isinstance(piece, Reference) else piece for piece in self.pieces])
 
 
-def _join(pieces: Sequence[str | list[str]]) -> str:
+def _join(pieces: Sequence[str | list[str]], *, checked: bool = True) -> str:
     text = ""
     for piece in pieces:
         if isinstance(piece, str):
             text += piece
-        else:  # step out of any quotes that the user has opened, and back in
-            quote = _open_quote(text)
-            text += quote + " ".join(map(shlex.quote, piece)) + quote
+            continue
+        nest, value = _open_at_end(text), " ".join(piece)
+        for place, acting in (_EXPOSED[opener] for opener in nest if checked and opener in _EXPOSED):
+            if acting.search(value):
+                raise Error(
+                    f"{value!r} cannot be quoted inside {place}; set a shell variable to it first, and use that"
+                )
+        quote = nest[-1] if nest[-1] in ("'", '"') else ""  # step out of any that the user has opened, and back in
+        text += value if nest[-1] == "<<" else quote + " ".join(map(shlex.quote, piece)) + quote
     return text
 
 
-def _open_quote(text: str) -> str:
-    """The quote that is open at the end of some shell text, if any."""
+def _open_at_end(text: str) -> list[str]:
+    """The quotes, brackets, comment or here-document that are open at the end of some shell text, outermost first."""
     nest = [""]
-    characters = enumerate(text)
-    for index, character in characters:
+    delimiters: list[str] = []  # of the here-documents that begin on the next line
+    resume = 0
+    for index, character in enumerate(text):
+        if index < resume:
+            continue
+        if nest[-1] == "#" and character == "\n":
+            nest.pop()
         inside = nest[-1]
         if inside in ("'", "#"):
-            if character == {"'": "'", "#": "\n"}[inside]:
+            if character == inside == "'":
                 nest.pop()
         elif character == "\\":
-            next(characters, None)
+            resume = index + 2
         elif character == {"(": ")", '"': '"', "`": "`"}.get(inside):
             nest.pop()
-        elif (
-            character == "`"
-            or (character == "(" and (inside != '"' or text[index - 1] == "$"))
-            or (inside != '"' and (character in "'\"" or (character == "#" and not text[index - 1 : index].strip())))
-        ):
+        elif character == "`" or (character == "(" and (inside != '"' or text[index - 1] == "$")):
             nest.append(character)
-    return nest[-1] if nest[-1] in ("'", '"') else ""
+        elif inside == '"':
+            pass
+        elif character in "'\"" or (character == "#" and not text[index - 1 : index].strip()):
+            nest.append(character)
+        elif (here := _HERE.match(text, index)) and nest[-2:] != ["(", "("]:  # in arithmetic it is a shift
+            delimiters.append(here[1])
+        elif character == "\n":
+            resume = index + 1
+            while delimiters:
+                if not (end := re.compile(rf"^\t*{re.escape(delimiters.pop(0))}\n", re.M).search(text, resume)):
+                    return [*nest, "<<"]
+                resume = end.end()
+    return nest
