@@ -107,6 +107,8 @@ def sweep(folder, name, rebuild):
                 assert content(project / ".ckptbuild/.gitignore") == b"*\n"
                 ours, theirs = lasting(project), lasting(clean)
                 if strike is fail and name == "cache write":  # a build succeeds without its cache
+                    for kind in ("cache/v1/files", "cache/v1/results"):
+                        assert (content(project / kind) or {}).items() <= content(clean / kind).items(), kind
                     ours["cache"] = theirs["cache"]
                 assert ours == theirs, [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
             except AssertionError as error:
