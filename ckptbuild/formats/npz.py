@@ -4,6 +4,7 @@ A member that is not an array of plain numbers (text, pickled objects, records) 
 """
 
 import re
+import zlib
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -136,6 +137,8 @@ def _deflate(members: _Members, path: str) -> None:
             info = zipfile.ZipInfo(name)  # dated 1980, so that equal content gives equal bytes
             info.compress_type = zipfile.ZIP_DEFLATED
             with archive.open(info, "w", force_zip64=True) as member:
+                # Weights have no long repeats, so looking only for runs is as small and several times as fast.
+                vars(member)["_compressor"] = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)
                 for piece in pieces:
                     if isinstance(piece, bytes):
                         member.write(piece)

@@ -40,8 +40,9 @@ class Policy:
     def _combines(self, item: Item) -> bool:
         dtype = item.tensor.dtype
         if item.role is Role.WEIGHT:
-            packed = dtype.kind == "quantised" or (dtype.kind == "int" and bool(_PACKED.search(item.name)))
-            return packed or (dtype.floating and not item.name.endswith(_UNINITIALISED))
+            if dtype.floating:
+                return not item.name.endswith(_UNINITIALISED)
+            return dtype.kind == "quantised" or (dtype.kind == "int" and bool(_PACKED.search(item.name)))
         # An optimizer's scalars are step counts and rates, even where they are stored as floats.
         return (
             item.role is Role.OPTIMIZER and self.optimizer == "average" and dtype.floating and item.tensor.shape != ()

@@ -50,8 +50,9 @@ def matching_names(checkpoint: Checkpoint) -> dict[str, str]:
     """Each item's key, by the name under which inputs are compared. A lone state dict's own path is no part of it."""
     single = len(groups(checkpoint)) == 1
     names = {key: item.name if single else full_name(item) for key, item in checkpoint.items.items()}
-    for candidate in ({_WRAPPER.sub("", name): key for key, name in names.items()}, {n: k for k, n in names.items()}):
-        if len(candidate) == len(names):
+    wrapped = any("module." in name or "_orig_mod." in name for name in names.values())
+    for spellings in ([_WRAPPER.sub("", name) for name in names.values()] if wrapped else (), names.values()):
+        if len(candidate := dict(zip(spellings, names, strict=False))) == len(names):
             return candidate
     return {key: key for key in names}
 

@@ -48,7 +48,7 @@ class Tensor(ABC):
 
     def fingerprint(self) -> str:
         """Text that changes when the content does. Every source below must have been read through."""
-        inputs = ",".join(tensor.fingerprint() for tensor in self.inputs)
+        inputs = ",".join([tensor.fingerprint() for tensor in self.inputs]) if self.inputs else ""
         return f"{self.dtype.name}{self.shape}{self.settings()}({inputs})"
 
     @property

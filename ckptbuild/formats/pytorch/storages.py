@@ -1,6 +1,7 @@
 """The two containers, as a pickle and the storages that it refers to."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
@@ -32,6 +33,10 @@ class Container(NamedTuple):
     storage: Callable[[str, DType, Shape], Tensor]  # a whole storage, by its key
 
 
+# The state dicts of one run have the same pickle, byte for byte.
+_parsed = lru_cache(maxsize=1)(pickles.load)
+
+
 def open_container(file: File) -> Container:
     return _open_zip(file) if file.read(0, 2) == b"PK" else _open_legacy(file)
 
@@ -48,7 +53,7 @@ def _open_zip(file: File) -> Container:
         raise BadFile(f"{file.label}: saved on a big-endian machine; load it with PyTorch and save it again")
     data = archive.read(f"{folder}/data.pkl")
     return Container(
-        pickles.load(data),
+        _parsed(data),
         digests.of_bytes(data),
         lambda key, dtype, shape: archive.tensor(f"{folder}/data/{key}", dtype, shape),
     )
