@@ -43,10 +43,11 @@ def spooled(label: str, size: int, blocks: Iterable[bytes | memoryview]) -> File
         spool.size += size
         window = Window(spool, spool.size - size, size)
     window.label, offset = label, window.offset
-    for block in map(memoryview, blocks):
-        while block:
-            count = system.write_at(spool.descriptor, block, offset)
-            block, offset = block[count:], offset + count
+    for block in blocks:
+        rest = memoryview(block)
+        while rest:
+            count = system.write_at(spool.descriptor, rest, offset)
+            rest, offset = rest[count:], offset + count
     if offset != window.offset + size:
         raise EOFError("it ends early")
     return window

@@ -1,5 +1,6 @@
 """A checkpoint as a member of a source. It is opened only when the memo cannot answer."""
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
@@ -50,6 +51,7 @@ class Member:
         self.basis = ""  # what the step counts: "step", "epoch", or "" where that is not known
         self.score: float | None = None
         self.opened: Checkpoint | None = None
+        self.damage: BadFile | None = None  # so that a damaged file is parsed once
 
     def open(self) -> "Checkpoint":
         self.opened = self.opened or formats.read(self.entry)
@@ -73,7 +75,13 @@ class Member:
             return trainers.facts(checkpoint, self.entry)
 
         self.check_finished()
-        result: Facts = self.recall("facts", describe, hold=hold)
+        if self.damage:
+            raise copy.copy(self.damage)
+        try:
+            result: Facts = self.recall("facts", describe, hold=hold)
+        except BadFile as error:
+            self.damage = copy.copy(error)  # without its traceback, which holds all that was parsed
+            raise
         return result
 
     def fault(self, *, hold: bool = False) -> BadFile | None:
