@@ -9,7 +9,7 @@ from ckptbuild.manifest import load
 from ckptbuild.runs import order
 from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member, Source
-from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.entries import Entry, refresh
 
 State = Literal["ready", "unfinished", "damaged", "repeat", "no weights"]
 
@@ -24,6 +24,7 @@ class Run(Finder):
     """A run, a pattern or one checkpoint. What ckptbuild has written from this folder is no part of it."""
 
     def __init__(self, path: str) -> None:
+        refresh()
         root, stem = os.getcwd(), os.path.splitext(load.DEFAULT)[0]
         workspace = Workspace(Home(root, os.path.join(root, f"{stem}.lock"), stem), {})
         self.entry = Entry.at(root, path)
