@@ -14,6 +14,7 @@ from conftest import Project
 from object_store import KEY, SECRET, Bucket, Hub, Proxy, Reply, contents, moto
 from safetensors.torch import save_file
 
+import ckptbuild
 from ckptbuild.errors import Error, InputChanged
 from ckptbuild.storage import remote
 from ckptbuild.storage.base import Stamp
@@ -155,6 +156,12 @@ def test_a_new_or_replaced_object_makes_the_target_stale(runs, bucket, project, 
     assert project.build()["mean"]["reasons"] == ["new input step-300.safetensors"]
     bucket.put("run/step-300.safetensors", files["step-300.safetensors"])
     assert built(project, f"{bucket.url}/run", "last: 2") == local(runs / "safetensors", "last: 2") != first
+
+
+def test_each_look_from_python_is_at_the_present(runs, bucket):
+    for name, data in sorted(contents(runs / "safetensors").items()):
+        bucket.put(f"run/{name}", data)
+        assert ckptbuild.open_checkpoint(f"{bucket.url}/run").path == f"{bucket.url}/run/{name}"
 
 
 def test_dropped_optimizer_state_is_not_transferred(runs, bucket, project, local, proxy):
@@ -347,10 +354,13 @@ def test_a_model_on_the_hub(runs, project, local):
         hub.commit("refs/pr/1", files)
         assert contents(project / run("")["output"]) == local(runs / "folders/checkpoint-100")
         assert contents(project / run("@refs/pr/1")["output"]) == local(runs / "folders")
-        assert len(hub.files.requests) > len(hub.files.signed)
-        assert not any("authorization" in request.headers for request in hub.files.requests)
         hub.commit("refs/pr/1", dict(files))
         assert run("@refs/pr/1")["state"] == "fresh" and not any(request.span for request in hub.requests)
+        save_file({"weight": torch.rand(8 * MIB)}, large := project / "large.safetensors")
+        hub.commit("large", {"model.safetensors": large.read_bytes()})
+        assert contents(project / run("@large/model.safetensors")["output"]) == local(large)
+        assert len(hub.files.requests) > len(hub.files.signed)
+        assert not any("authorization" in request.headers for request in hub.files.requests)
         assert run("@v2")["error"].startswith("hf://lab/model@v2: refused (404)")
         assert run("@main", "another-dummy")["error"].startswith("hf://lab/model@main: refused (401)")
 

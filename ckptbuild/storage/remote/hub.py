@@ -1,7 +1,7 @@
 """A model on the Hugging Face Hub. A file's blob id is its version, and it is read at the commit that was listed."""
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ckptbuild.errors import Error, InputChanged, require
@@ -59,18 +59,22 @@ class Repository:
         def attempt(buffer: memoryview, offset: int) -> None:
             # The Hub limits how often it is asked, so the signed address that it redirects to is used until it expires.
             nonlocal place
-            url, wanted = place, {"Range": f"bytes={offset}-{offset + len(buffer) - 1}", "Accept-Encoding": "identity"}
-            headers = wanted | (self.headers if url.startswith(f"{self.api.endpoint}/") else {})
-            with self.hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply:
-                place = str(reply.url) if reply.is_success else origin
-                if not reply.is_success and url != origin:
-                    raise ConnectionError
-                reply.raise_for_status()
-                if reply.status_code != 206 and len(buffer) != stamp.size:
-                    raise Error(f"{label}: the server ignores ranged requests; download the model to a folder")
-                drain(reply.iter_bytes(), buffer)
+            for url in (place, origin):
+                with self._get(url, offset, len(buffer)) as reply:
+                    if reply.is_success or url == origin:
+                        reply.raise_for_status()
+                        if reply.status_code != 206 and len(buffer) != stamp.size:
+                            raise Error(f"{label}: the server ignores ranged requests; download the model to a folder")
+                        place = str(reply.url)
+                        return drain(reply.iter_bytes(), buffer)
 
         return lambda buffer, offset: persist(lambda: attempt(buffer, offset), f"{self.root}/{key}", _CREDENTIALS)
+
+    def _get(self, url: str, offset: int, size: int) -> Any:
+        headers = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+        if url.startswith(f"{self.api.endpoint}/"):  # the token goes to no other host
+            headers |= self.headers
+        return self.hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60)
 
     def upload(self, source: str, key: str) -> None:
         self.remove(key)

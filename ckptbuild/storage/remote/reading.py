@@ -22,12 +22,12 @@ _Version = tuple[str, Stamp]
 
 BUDGET = 40 << 20
 _REQUESTS = 16
-_THREADS = 3  # that compute. The network sets the pace, and the memory of any more goes to the budget.
-_LARGEST, _SMALLEST = 4 << 20, 256 << 10  # chunks
+_THREADS = 2  # that compute. The network sets the pace, and the memory of any more goes to the budget.
+_LARGEST, _SMALLEST = 4 << 20, 512 << 10  # chunks
 _CHUNKS = 64  # in one window
 _OPENING = 4 << 20  # a window before its file has been read
 _LAG = 16 << 20  # how far the reading threads may be apart in one file
-_PAGE, _PAGES = 64 << 10, 128  # headers and indexes are read in many small steps, and more than once
+_PAGE, _PAGES = 64 << 10, 48  # headers and indexes are read in many small steps, and more than once
 
 _fetchers = ThreadPoolExecutor(_REQUESTS)
 
