@@ -226,6 +226,7 @@ RECORDS = [
     (["output"], "a\0/b"),
     (["inputs"], True),
     (["inputs", 0], 1),
+    (["inputs", 0, "score"], 2**1024),
     (["inputs", 0, "digest"], KeyError),
     (["inputs", 0, "path"], "\ud800"),
 ]

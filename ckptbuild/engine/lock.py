@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
@@ -23,6 +24,7 @@ class Record(TypedDict):
     summary: str
     inputs: list[Row]
     environment: NotRequired[str]
+    whereabouts: NotRequired[str]
     needs: NotRequired[list[Row]]
     discovered: NotRequired[list[Row]]
     details: NotRequired[dict[str, Any]]
@@ -43,6 +45,7 @@ def check(fields: dict[str, Any], required: Iterable[str] = Record.__required_ke
             raise ValueError(f"'{key}' is missing")
     for key, value in fields.items():
         unusable = key in ("output", "path") and type(value) is str and b"\0" in os.fsencode(value)
+        unusable |= key in _KINDS and type(value) is int and abs(value) > sys.float_info.max
         if unusable or (key in _KINDS and type(value) not in _KINDS[key]):
             raise ValueError(f"'{key}' cannot be {value!r:.60}")
         for row in value if _KINDS.get(key) == (list,) else ():

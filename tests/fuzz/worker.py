@@ -8,6 +8,7 @@ import json
 import os
 import random
 import re
+import resource
 import sys
 import traceback
 import warnings
@@ -120,6 +121,8 @@ def watched(name):
 
 def main(name, findings, corpus, *flags):
     warnings.simplefilter("ignore")
+    if name == "keras":  # HDF5 allocates whatever length a string claims. Under a cap it reports an error instead.
+        resource.setrlimit(resource.RLIMIT_DATA, (900 << 20, 900 << 20))
     with atheris.instrument_imports(include=watched(name)):
         from parsers import PARSERS
 
