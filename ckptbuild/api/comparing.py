@@ -55,7 +55,8 @@ def compare(first: str, second: str, keys: Sequence[str] = ()) -> Comparison:
         return Difference(name, "different" if found.differing else "equal", one, other, found.differing, known)
 
     tensors = [difference(name) for name in ours | theirs]
-    total = distance.total([tensor.distance for tensor in tensors if tensor.distance])
+    # A counter's distance would drown that of the weights.
+    total = distance.total([t.distance for t in tensors if t.distance and theirs[t.name].tensor.dtype.floating])
     return Comparison(members[0].entry.label, members[1].entry.label, tensors, total)
 
 

@@ -106,7 +106,7 @@ def _export(newest: Checkpoint, origin: str) -> Iterator[str]:
         return
     sizes = dict.fromkeys(names.groups(newest), 0)
     for item in newest.weights().values():
-        sizes[item.group] += item.tensor.count
+        sizes[item.group] += item.tensor.count * item.summable
     keys = [max(filter(None, sizes), key=sizes.__getitem__)] if len(sizes) > 1 else []
     if fitting := next((name for name in ("safetensors", "torch") if _exports(newest, name, keys)), None):
         yield "# The weights alone, for code that has no trainer."

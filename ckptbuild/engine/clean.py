@@ -13,25 +13,30 @@ from ckptbuild.storage.entries import relative, resolve
 class Cleaned(NamedTuple):
     removed: list[str]
     kept: list[str]  # edited by hand
+    irreplaceable: list[str]  # which go only when their targets are named
 
 
 def clean(
     home: Home, targets: Mapping[str, Target], names: Sequence[str], waiting: Callable[[], None], *, dry_run: bool
 ) -> Cleaned:
     """With no names, also the outputs of targets that have left the manifest. Backups and running sums stay."""
-    result = Cleaned([], [])
+    result = Cleaned([], [], [])
     with home.exclusive(waiting):
         workspace = Workspace(home, targets)
         records = workspace.lock.targets
         paths = [path for name in names or targets for path in targets[name].outputs]
         paths += (workspace.output_of(name, records[name]) for name in names or records if name in records)
         paths += () if names else (resolve(home.root, output) for output in workspace.lock.former)
+        unnamed = (name for name in targets if name in records and name not in names)
+        precious = {workspace.output_of(n, records[n]) for n in unnamed if targets[n].is_irreplaceable(records[n])}
         for path in dict.fromkeys(paths):
             if not dry_run:
                 workspace.sweep(path)
             if (ours := workspace.wrote(path)) and (digest := workspace.content(path)):
-                (result.removed if digest in ours else result.kept).append(relative(home.root, path))
-                if digest in ours and not dry_run:
+                spared = result.irreplaceable if digest in ours else result.kept
+                fate = result.removed if digest in ours and path not in precious else spared
+                fate.append(relative(home.root, path))
+                if fate is result.removed and not dry_run:
                     with staging(workspace, path) as aside:
                         os.rename(path, aside)  # a folder goes whole, or not at all
     return result

@@ -24,6 +24,7 @@ class Job:
         self.record = workspace.lock.targets.get(target.name)
         self.plan: Plan | None = None
         self.circumstances: object = None  # all that decides whether the plan succeeds
+        self.precious = False
         self.began = time.monotonic()
         self.outcome = Outcome(target.name, "stale", notices=self.progress.notices)
         if self.record:
@@ -47,7 +48,11 @@ class Job:
         reasons = ["forced"] if self.settings.force else staleness.of_recipe(target, record)
         if record and not self.settings.force:
             reasons += staleness.of_output(workspace, target.name, record)
-        context = Context(workspace.root, workspace.memo, self.settings, outputs, workspace.is_own, record, not reasons)
+        intact = bool(record and not reasons and record.get("whereabouts", "") == target.whereabouts)
+        # Only a better result of the same recipe may take the place of such an output.
+        self.precious = bool(record and not intact and not self.settings.force and target.is_irreplaceable(record))
+        owns = workspace.is_own, workspace.is_current, workspace.wrote
+        context = Context(workspace.root, workspace.memo, self.settings, outputs, *owns, record, intact)
         plan = self.plan = target.plan(context)
         if plan and record and not self.settings.force:
             reasons += staleness.of_inputs(workspace, target, plan, record, decided=bool(reasons))
@@ -108,12 +113,14 @@ class Job:
             if cache and not hit:
                 cache.keep(self._cache_key(plan), record, sealed)
             self.progress.advance(0)
-            publish.publish(workspace, sealed, plan.output, overwrite=self.settings.overwrite)
+            publish.publish(workspace, sealed, plan.output, overwrite=self.settings.overwrite, precious=self.precious)
+        if self.target.whereabouts:
+            record["whereabouts"] = self.target.whereabouts
         self.conclude(record, "restored" if hit else "built")
 
     def _cache_key(self, plan: Plan) -> str:
-        content = [[item.measured(self.workspace.memo) for item in items] for items in (plan.inputs, plan.needs)]
-        target = self.target
+        target, memo = self.target, self.workspace.memo
+        content = [[(item.topic, item.measured(memo)) for item in items] for items in (plan.inputs, plan.needs)]
         return digests.of_value([target.rule, sorted(target.recipe.items()), target.environment, content])
 
     def _rows(self, inputs: list[Input], earlier: list[Row] | None = None) -> list[Row]:

@@ -31,7 +31,7 @@ class Record(TypedDict):
 
 
 _KINDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("rule", "output", "path", "digest", "summary", "environment"), (str,)),
+    **dict.fromkeys(("rule", "output", "path", "digest", "summary", "environment", "whereabouts"), (str,)),
     **dict.fromkeys(("inputs", "needs", "discovered"), (list,)),
     **dict.fromkeys(("step", "weight", "score"), (int, float, type(None))),
     **{"recipe": (dict,), "details": (dict,), "size": (int,)},

@@ -70,7 +70,7 @@ def seal(staged: str) -> Sealed:
     return Sealed(staged, files, sum(stamp.size for stamp in entry.seen.values() if stamp and not stamp.folder))
 
 
-def publish(workspace: Workspace, sealed: Sealed, output: str, *, overwrite: bool) -> None:
+def publish(workspace: Workspace, sealed: Sealed, output: str, *, overwrite: bool, precious: bool) -> None:
     label, digest = relative(workspace.root, output), sealed.digest
     present, ours = workspace.content(output), workspace.wrote(output)
     foreign = present not in (digest, *ours) and not _is_vacant(output)
@@ -80,11 +80,12 @@ def publish(workspace: Workspace, sealed: Sealed, output: str, *, overwrite: boo
     workspace.claim(output, digest)
     if present == digest:
         return  # its stamps stay, so that nothing downstream is even read
-    if edited:
+    if edited or (precious and present in ours):
         backups = (f"{output}.bak{number if number > 1 else ''}" for number in itertools.count(1))
         backup = next(path for path in backups if not os.path.lexists(path))
         os.rename(output, backup)
-        progress.notice(f"{label} was edited by hand; it is kept as {os.path.basename(backup)}")
+        why = "was edited by hand" if edited else "was made from checkpoints that are gone"
+        progress.notice(f"{label} {why}; it is kept as {os.path.basename(backup)}")
     _put(sealed.path, output)
     system.sync(os.path.dirname(output))
     entry = Entry(output)

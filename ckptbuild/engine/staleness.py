@@ -81,7 +81,7 @@ def _compare(
     for phrase, paths, others in (("new input", now, set(before)), ("no longer uses", before, set(now))):
         if odd := [_short(path) for path in paths if path not in others]:
             return [f"{phrase} {listing(odd, 3)}"]
-    return ["its inputs are in another order"]
+    return ["its inputs are in another order" if len(before) == len(now) else "the number of its inputs changed"]
 
 
 def _short(path: str) -> str:

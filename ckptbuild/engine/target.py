@@ -87,9 +87,11 @@ class Context:
     memo: Memo
     settings: Settings
     outputs: Mapping[str, str]  # of the targets that it comes after
-    is_own: Callable[[Entry], bool]
+    is_own: Callable[[Entry], bool]  # an output past or present, or what goes with one
+    is_current: Callable[[Entry], bool]  # the same, of this manifest's targets only
+    wrote: Callable[[str], object]  # whether ckptbuild has ever written at a path
     record: Record | None
-    intact: bool  # the record is of this recipe, and its output is in place
+    intact: bool  # the record is of this recipe and these sources, and its output is in place
 
 
 class Target(ABC):
@@ -97,12 +99,17 @@ class Target(ABC):
     rule: str  # its kind and version. A new version rebuilds all that the old one made.
     recipe: dict[str, Any]  # as JSON, free of values from the environment
     environment: str  # a digest of the values that the recipe leaves out, or ''
+    whereabouts: str  # a digest of those that say where its sources are, or ''. It makes nothing stale.
     after: list[str]
     outputs: list[str]  # the absolute paths that its output may have; a default's suffix depends on the inputs
 
     @abstractmethod
     def plan(self, context: Context) -> Plan | None:
         """None keeps the intact output, whatever has become of its inputs."""
+
+    def is_irreplaceable(self, record: Record) -> bool:
+        """Whether the recorded output is worth keeping, and could not be made again."""
+        return False
 
     @abstractmethod
     def public(self, label: str) -> str:

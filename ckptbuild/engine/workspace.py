@@ -93,21 +93,26 @@ class Workspace:
             with self.holding(output), suppress(OSError):
                 durable.remove(litter)
 
-    def is_own(self, entry: Entry) -> bool:
-        """Whether it is, or lies in, an output past or present, a backup, a running sum or staging."""
+    def is_own(self, entry: Entry, past: bool = True) -> bool:
+        """Whether it is, or lies in, an output, a backup, a running sum or staging."""
         if is_url(entry.path):
             return False
         folder, name = os.path.split(entry.path)
-        return self._is_output(os.path.join(self.real_folder(folder), name)) or self.in_output(self.real_folder(folder))
+        folder = self.real_folder(folder)
+        return self._is_output(os.path.join(folder, name), past) or self.in_output(folder, past)
 
-    def _in_output(self, folder: str) -> bool:
+    def is_current(self, entry: Entry) -> bool:
+        """The same, leaving aside former outputs and those of other manifests and jobs."""
+        return self.is_own(entry, past=False)
+
+    def _in_output(self, folder: str, past: bool) -> bool:
         parent = os.path.dirname(folder)
-        return parent != folder and (self._is_output(folder) or self.in_output(parent))
+        return parent != folder and (self._is_output(folder, past) or self.in_output(parent, past))
 
-    def _is_output(self, path: str) -> bool:
+    def _is_output(self, path: str, past: bool) -> bool:
         if path in self.current or os.path.basename(path).startswith(FOLDER):
             return True
-        if path in self.written:  # a trainer may since have taken the name
+        if past and path in self.written:  # a trainer may since have taken the name
             return self.content(path) in self.written[path]
         companion = _COMPANION.search(path)
         return companion is not None and any(

@@ -46,10 +46,13 @@ def survey(tree: Any) -> Survey:
     tests = (_is_state_dict, _holds_array, lambda node: True)
     chosen = next((found for test in tests if (found := {path for path, node in plain if test(node)})), set())
 
+    modules = {path: node for path, node in plain if path in chosen and isinstance(node, dict)}
+
     result = Survey({}, {}, walk.optimizers)
     room = limits.HEADER_BYTES
     for path, node, optimizer in walk.holders:
         group = ".".join(path)
+        owner = None if optimizer or path in chosen else _packed_in(path, modules)
         mixed = path in chosen and not _is_pure(node) and _holds_array(node)
         for name, leaf in _leaves(node):
             key = f"{group}.{name}" if path else name
@@ -57,6 +60,9 @@ def survey(tree: Any) -> Survey:
                 raise limits.Exceeded(limits.HEADER_BYTES, "bytes of names")
             if path in chosen and (not mixed or _is_array(leaf) or "." in name):
                 item = Item(leaf.tensor, Role.WEIGHT, name, group)
+            elif owner is not None:
+                inner = ".".join((*path[len(owner) :], name))
+                item = Item(leaf.tensor, Role.WEIGHT, inner, ".".join(owner), packed=True)
             else:
                 item = Item(leaf.tensor, Role.OPTIMIZER if optimizer else Role.OTHER, key)
             if key in result.items:
@@ -65,6 +71,15 @@ def survey(tree: Any) -> Survey:
         if len(result.items) > limits.TENSORS:
             raise limits.Exceeded(limits.TENSORS, "tensors")
     return result
+
+
+def _packed_in(path: _Path, modules: dict[_Path, Any]) -> _Path | None:
+    """The state dict in which the list at this path is, or is in, one weight."""
+    for length, name in enumerate(path):
+        node = modules.get(path[:length], {})
+        if type(node.get(name)) is list and (type(node) is StateDict or "." in name) and "_extra_state" not in name:
+            return path[:length]
+    return None
 
 
 class _Walk:

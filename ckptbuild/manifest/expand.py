@@ -92,7 +92,10 @@ def _cases(
         yield path[1], {}
         return
     place = (*path, "matrix")
+    variables.environment = {}
     matrix = variables.fill(value["matrix"], place, {})
+    if variables.environment:
+        raise document.error(place, "a matrix's values go into the lock, so none may come from ${env...}; use --set")
     axes = list(matrix.values()) if isinstance(matrix, dict) else []
     if not axes or not all(type(a) is list and a and all(isinstance(v, str | int | float) for v in a) for a in axes):
         schema.validate(document, [(place, "matrix", matrix)])

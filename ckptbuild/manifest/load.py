@@ -79,9 +79,9 @@ class _Arguments(Document):
 
 
 def _look_globbed(paths: Sequence[str]) -> bool:
-    """Whether they are siblings, sorted as a shell sorts them: by code point, or by letters and digits alone."""
+    """Whether they are sorted as a shell sorts them: by code point, or by letters and digits alone."""
     orders = sorted(set(paths)), sorted(set(paths), key=lambda path: re.sub(r"[\W_]", "", path.lower()))
-    return len(paths) > 1 and list(paths) in orders and len({os.path.dirname(p.rstrip("/")) for p in paths}) == 1
+    return len(paths) > 1 and list(paths) in orders
 
 
 def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, Any]) -> Manifest:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from ckptbuild.engine.target import Context, Input, Plan
 from ckptbuild.errors import Error
 from ckptbuild.rules import weights
-from ckptbuild.rules.base import BadOption, describe
+from ckptbuild.rules.base import BadOption
+from ckptbuild.rules.needs import needs_of
 from ckptbuild.rules.streaming import Streaming, format_by_suffix
 from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member
@@ -22,6 +23,7 @@ _OWNERS = {
     **{"decay": ["ema"], "debias": ["ema"], "curve": ["anneal"], "weights": ["weighted"], "normalize": ["weighted"]},
     **{"evaluate": ["greedy"], "mode": ["greedy"], "running": ["mean", "ema"]},
 }
+_FOREIGN = (".onnx", ".gguf", ".tflite", ".pb", ".msgpack")
 _KERAS = (".weights.h5", ".h5", ".keras")
 
 
@@ -53,6 +55,8 @@ class Average(Streaming):
             return output, facts["written_as"]
         if output.endswith(_KERAS) and facts["format"] != "keras":
             raise Error(f"only Keras files are averaged into a Keras file, and {newest.entry} is none; change 'output'")
+        if output.endswith(_FOREIGN):
+            raise Error(f"ckptbuild writes no {os.path.splitext(output)[1]} files; change 'output'")
         asked = format_by_suffix(output) or ("torch" if output.endswith(".ckpt") and facts["suffix"] else "")
         return output, asked or facts["written_as"]
 
@@ -67,7 +71,7 @@ class Average(Streaming):
             self.input(context, member, written_as, whole=index == len(members) - 1, weight=weight / divisor)
             for index, (member, weight) in enumerate(zip(members, given, strict=True))
         ]
-        needs = self.needs(context)
+        needs = needs_of(self, context)
         # Adapters of one run and of several are combined differently, so there the paths count as well.
         if config := adapter_config(members[-1]):
             needs.append(Input(config, digests.of_value(of_one_run(members))))
@@ -75,7 +79,7 @@ class Average(Streaming):
         def action(staged: str) -> None:
             self.run(context, members, self.work(context, members, written_as), staged)
 
-        return Plan(output, f"{self.method} of {describe(members)}", action, inputs, needs)
+        return Plan(output, f"{self.recipe.get('method', 'mean')} of {self.describe(members)}", action, inputs, needs)
 
     def work(self, context: Context, members: Sequence[Member], written_as: str) -> "Averaging":
         from ckptbuild.rules.actions.averaging import Averaging

@@ -1,19 +1,17 @@
-"""What all rules share: their place in the graph, their recipe, and finding their inputs."""
+"""What all rules share: their place in the graph, their recipe, and the checkpoints that a name stands for."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ckptbuild.engine.target import Context, Input, Target
-from ckptbuild.engine.workspace import CONTENT
-from ckptbuild.errors import Error, UsageError
-from ckptbuild.runs import order, select
+from ckptbuild.engine.target import Context, Target
+from ckptbuild.errors import UsageError
+from ckptbuild.runs import order
 from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member, Source
-from ckptbuild.storage import digests, globs
+from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, is_url, resolve
 
-_NEVER_NEEDED = ("__pycache__", ".git")
+_OUTLIVING = {"best", "running"}  # such an output outlives its inputs, so it matters which run they came from
 
 
 class BadOption(UsageError):
@@ -55,6 +53,9 @@ class Rule(Target):
         }
         hidden.pop("output", None)
         self.environment = digests.of_value(sorted(hidden.items())) if hidden else ""
+        sources = str(self.recipe.get("sources")) if self.variables and self.options.keys() & _OUTLIVING else ""
+        places = [Entry.at(self.root, v).label for k, v in sorted(self.variables.items()) if f"env.{k}}}" in sources]
+        self.whereabouts = digests.of_value(places) if places else ""
         if is_url(self.options.get("output", "")):
             raise BadOption("output", "an output is written locally; upload it with a command, or share it by --cache")
         self.check()
@@ -115,51 +116,3 @@ class Rule(Target):
                 member.origin = target
                 found.append(member)
         return found
-
-    def selection(self, context: Context, *, ordered: bool) -> list[Member]:
-        ordered = ordered or "last" in self.options or "every" in self.options
-        found = [m for name in listed(self.options["from"]) for m in self.members(context, name, ordered=ordered)]
-        return select.select(self.root, found, self.options)
-
-    def needs(self, context: Context, names: Sequence[str] = ()) -> list[Input]:
-        """What `needs` names, and then the further names or paths given."""
-        found: list[Input] = []
-        for name in dict.fromkeys([*listed(self.options.get("needs")), *names]):
-            meaning = self.names.get(name)
-            if isinstance(meaning, Source):
-                found += (self._files(context, m.entry.afresh()) for m in self.members(context, name, ordered=False))
-            elif meaning is not None:
-                for target in meaning:
-                    entry = Entry.at(self.root, context.outputs[target])
-                    found.append(Input(entry, context.memo.recall(CONTENT, entry, digests.of_entry), origin=target))
-            else:
-                entries = [
-                    entry for entry in globs.expand(self.root, name) if entry.exists() and not context.is_own(entry)
-                ]
-                if not entries:
-                    raise Error(f"it needs {name}, and there is no such file, source or target; check the name")
-                found += (self._files(context, entry) for entry in entries)
-        return found
-
-    @staticmethod
-    def _files(context: Context, entry: Entry) -> Input:
-        """A file, or those of a folder or a prefix. Each is remembered by itself, and its name counts."""
-        look = entry.afresh()
-        if look.is_folder():
-            files = look.files(lambda inner: inner.name in _NEVER_NEEDED or context.is_own(inner))
-        else:
-            names = [look.name] if look.exists() else [n for n in look.parent.names() if n.startswith(f"{look.name}.")]
-            files = {name: look.parent / name for name in names}
-        watched = {name: Entry(file.path, file.label, entry.seen) for name, file in files.items()}
-        content = [(name, context.memo.recall(CONTENT, file, digests.of_entry)) for name, file in watched.items()]
-        return Input(entry, digests.of_value(content))
-
-
-def describe(members: Sequence[Member]) -> str:
-    """Which checkpoints these are, in a few words."""
-    first, last = members[0], members[-1]
-    if len(members) == 1:
-        return first.origin or os.path.basename(first.entry.label)
-    if first.step is None or last.step is None or first.step >= last.step:
-        return f"{len(members)} checkpoints"
-    return f"{'epochs' if last.basis == 'epoch' else 'steps'} {first.step}..{last.step} ({len(members)})"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from ckptbuild.engine.target import Context, Input, Plan
 from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule
+from ckptbuild.rules.needs import needs_of
 from ckptbuild.rules.shell import Script
 from ckptbuild.runs.member import Source
 from ckptbuild.storage.entries import relative
@@ -38,7 +39,7 @@ class Command(Rule):
     kind = "command"
 
     def plan(self, context: Context) -> Plan:
-        needs = self.needs(context, mentioned(self, "run"))
+        needs = needs_of(self, context, mentioned(self, "run"))
 
         def action(staged: str) -> None:
             from ckptbuild.rules import children

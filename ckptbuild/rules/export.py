@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ckptbuild import formats
 from ckptbuild.engine.target import Context, Plan
 from ckptbuild.errors import Error
-from ckptbuild.rules.base import BadOption, describe, listed
+from ckptbuild.rules.base import BadOption, listed
+from ckptbuild.rules.needs import files_at, needs_of
 from ckptbuild.rules.streaming import Streaming, format_by_suffix
 from ckptbuild.runs.member import Member
 from ckptbuild.storage.entries import Entry, is_url
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ckptbuild.rules.actions.exporting import Exporting
 
 CONVERTED = ("saved_model", "tfjs_model")
+_SHOWN = ("quantize", "dtype")
 _STREAMED = ["safetensors", "torch", "npz", "npy", "tf_checkpoint", "tfjs"]
 _OWNERS = {
     **dict.fromkeys(("key", "include", "exclude", "rename", "unwrap", "dtype", "optimizer"), _STREAMED),
@@ -73,8 +75,8 @@ class Export(Streaming):
             raise Error(f"an export takes one checkpoint, and the selection has {len(members)}; average them first")
         member = members[-1]
         item = self.input(context, member, self.written_as, whole=True, weight=1.0)
-        summary = ", ".join([self.format, *(self.options[key] for key in ("quantize", "dtype") if key in self.options)])
-        summary += "" if member.origin else f" of {describe([member])}"
+        summary = ", ".join(filter(None, [self.recipe.get("format", self.format), *map(self.recipe.get, _SHOWN)]))
+        summary += "" if member.origin else f" of {self.describe([member])}"
 
         def action(staged: str) -> None:
             if self.format in CONVERTED:
@@ -84,9 +86,9 @@ class Export(Streaming):
                 work = self.work(context, [member], self.written_as, self._variables(context, member, plan, staged))
                 self.run(context, [member], work, staged)
 
-        needs = self.needs(context, listed(self.options.get("gin")))
-        if meta := self._meta(context, member):  # it may lie in an average, and `needs` passes over outputs
-            needs.append(self._files(context, meta))
+        needs = needs_of(self, context, listed(self.options.get("gin")))
+        if meta := self._meta(context, member):  # it may lie in an average, which `needs` passes over
+            needs.append(files_at(context, meta))
         plan = Plan(self.outputs[0], summary, action, [item], needs)
         return plan
 

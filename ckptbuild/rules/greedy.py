@@ -8,8 +8,8 @@ from ckptbuild import progress
 from ckptbuild.engine.target import Context, Input, Plan
 from ckptbuild.errors import Error, listing
 from ckptbuild.rules.average import Average
-from ckptbuild.rules.base import describe
 from ckptbuild.rules.command import mentioned, render
+from ckptbuild.rules.needs import needs_of
 from ckptbuild.runs.member import Member
 from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import relative, verify
@@ -30,7 +30,7 @@ class Greedy(Average):
             return None
         output, written_as = self.destination(members[-1])
         inputs = [self.input(context, member, written_as, whole=True) for member in members]
-        needs = self.needs(context, mentioned(self, "evaluate"))
+        needs = needs_of(self, context, mentioned(self, "evaluate"))
 
         def action(staged: str) -> None:
             kitchen = _Kitchen(self, context, members, inputs, needs, written_as, staged)
@@ -41,7 +41,7 @@ class Greedy(Average):
             progress.notice(f"kept {len(soup)} of {len(members)}: {listing(members[i].entry.name for i in soup)}")
             progress.current().details["trials"] = kitchen.trials
 
-        return Plan(output, f"greedy soup from {describe(members)}", action, inputs, needs)
+        return Plan(output, f"greedy soup from {self.describe(members)}", action, inputs, needs)
 
 
 class _Kitchen:
@@ -79,7 +79,7 @@ class _Kitchen:
     def taste(self, soup: list[int]) -> float:
         """The score of a soup, as a loss. Scores are remembered by content: in the lock, and in the memo till then."""
         memo = self.context.memo
-        key = digests.of_value([self.terms, [self.inputs[index].measured(memo) for index in soup]])
+        key = digests.of_value([self.terms, [(self.inputs[i].topic, self.inputs[i].measured(memo)) for i in soup]])
         if key not in self.known:
             (self.known[key],) = memo.get(f"score {key}") or [self.evaluate(soup)]
             memo.put(f"score {key}", [self.known[key]], {})

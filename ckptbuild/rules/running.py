@@ -8,6 +8,7 @@ from ckptbuild.errors import Error, TooFew
 from ckptbuild.rules import weights
 from ckptbuild.rules.average import Average, adapter_config, of_one_run
 from ckptbuild.rules.base import BadOption
+from ckptbuild.rules.needs import needs_of
 from ckptbuild.runs.find import family
 from ckptbuild.runs.member import Member
 from ckptbuild.storage.entries import Entry
@@ -28,6 +29,9 @@ class Running(Average):
         decay = [options.get("decay", weights.DECAY), options.get("debias", True)] if self.method == "ema" else None
         tensors = [self.keys(members[-1]), options.get("copy"), options.get("optimizer") == "average"]
         return {"method": [self.method, decay], "tensors": tensors}
+
+    def sources(self) -> list[Any]:
+        return [self.recipe.get("sources"), self.whereabouts]
 
     def plan(self, context: Context) -> Plan | None:
         try:
@@ -68,15 +72,15 @@ class Running(Average):
                     }
                     for item in inputs
                 ]
-                return {"terms": self.terms(members), "sources": self.recipe.get("sources"), "inputs": rows}
+                return {"terms": self.terms(members), "sources": self.sources(), "inputs": rows}
 
             if fresh:
                 opened = [(member.entry, member.open()) for member in fresh]
                 sums.extend(work, state, len(summed), opened, given, index, f"{staged}.state")
             sums.write_average(work, state.afresh() if fresh else state, members[-1].open(), divisor, staged)
 
-        needs = [newest, *self.needs(context)]
-        summary = f"running {self.method} of {len(inputs)} checkpoints"
+        needs = [newest, *needs_of(self, context)]
+        summary = f"running {self.recipe.get('method', 'mean')} of {len(inputs)} checkpoints"
         reasons = ["its running sum is missing or behind"] if fresh else []
         return Plan(output, summary, action, inputs, needs, cacheable=False, reasons=reasons)
 
@@ -161,7 +165,7 @@ class Running(Average):
             return "the method or the tensors to average have changed"
         if any((low is not None and step < low) or (high is not None and step > high) for step in steps):
             return "'steps' has been narrowed"
-        if stored["sources"] != self.recipe.get("sources") and len(fresh) == len(members):
+        if stored["sources"] != self.sources() and len(fresh) == len(members):
             return "the source has changed"
         rewritten = {(row["path"], row["step"]) for row in absent if row["step"] is not None}
         for member in fresh:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild import formats
+from ckptbuild.engine.lock import Record
 from ckptbuild.engine.target import Context, Input
-from ckptbuild.errors import TooFew
+from ckptbuild.errors import Error, TooFew
 from ckptbuild.progress import notice
 from ckptbuild.rules.base import Rule, listed
+from ckptbuild.runs import select
+from ckptbuild.runs.find import family, stamp_of
 from ckptbuild.runs.member import Member
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
@@ -53,25 +56,41 @@ class Streaming(Rule):
         else:
             work.write(checkpoints, staged)
 
+    def describe(self, members: Sequence[Member]) -> str:
+        """Which checkpoints these are, in a few words."""
+        first, last = members[0], members[-1]
+        if len(members) == 1:
+            return first.origin or os.path.basename(self.public(first.entry.label))
+        if first.step is None or last.step is None or first.step >= last.step:
+            return f"{len(members)} checkpoints"
+        return f"{'epochs' if last.basis == 'epoch' else 'steps'} {first.step}..{last.step} ({len(members)})"
+
+    def is_irreplaceable(self, record: Record) -> bool:
+        inputs = (Entry.at(self.root, self.private(row["path"])) for row in record["inputs"])
+        return "best" in record["recipe"] and not all(map(stamp_of, inputs))
+
+    def selection(self, context: Context, *, ordered: bool) -> list[Member]:
+        """The checkpoints that the keys pick. An output is never among them, so it may not displace one."""
+        names = listed(self.options["from"])
+        ordered = ordered or "last" in self.options or "every" in self.options
+        found = [member for name in names for member in self.members(context, name, ordered=ordered)]
+        output = Entry.at(self.root, self.outputs[0])
+        if "#" in (series := family(output)) and output.exists() and not context.wrote(output.path):
+            beside = (member.entry for member in found if member.entry.parent.path == output.parent.path)
+            if series in map(family, beside):
+                raise Error(f"{output} is one of its inputs, and ckptbuild did not write it; change 'output'")
+        return select.select(self.root, found, self.options)
+
     def choose(self, context: Context, *, ordered: bool) -> list[Member] | None:
         """The selection, or None where the intact output was made from better checkpoints that are now gone."""
-        rows = context.record["inputs"] if context.record and context.intact and "best" in self.options else []
-        lost = any(not _is_there(self.root, self.private(row["path"])) for row in rows)
+        if not (context.record and context.intact and self.is_irreplaceable(context.record)):
+            return self.selection(context, ordered=ordered)
         try:
             members = self.selection(context, ordered=ordered)
         except TooFew:
-            if lost:
-                return None
-            raise
-        if lost:
-            old, new = [row.get("score") or 0.0 for row in rows], [member.score or 0.0 for member in members]
-            gain = (sum(old) / len(old) - sum(new) / len(new)) * (1 if self.options["best"]["mode"] == "min" else -1)
-            if gain <= 0:
-                notice("kept: the trainer has deleted some of its inputs, and those that remain score no better")
-                return None
-        return members
-
-
-def _is_there(root: str, path: str) -> bool:
-    entry = Entry.at(root, path)
-    return entry.exists() or entry.plus(".index").exists()
+            return None
+        old, new = [row.get("score") or 0.0 for row in context.record["inputs"]], [m.score or 0.0 for m in members]
+        if (sum(old) / len(old) - sum(new) / len(new)) * (1 if self.options["best"]["mode"] == "min" else -1) > 0:
+            return members
+        notice("kept: the trainer has deleted some of its inputs, and those that remain score no better")
+        return None

@@ -9,19 +9,28 @@ from ckptbuild.errors import BadFile, InputChanged, TooFew, Unfinished, suggest
 from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member, Source
 from ckptbuild.storage import globs
+from ckptbuild.storage.base import Stamp
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.memo import Memo
 
 _DEPTH = 5
 _DIGITS = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
+_ONE_STEP = re.compile(r"(checkpoint|ckpt|(global_)?step)[-_]?\d+")
 _V1_SHARD = re.compile(r"(.+)(?<!\.data)-\d{5}-of-(\d{5})")
 # A file that is being downloaded, or written under a name that it will not keep.
-_TEMPORARY = re.compile(r".*(\.(tmp|temp|part|partial|incomplete|crdownload)|~|_temp(_[0-9a-f]+)?)$|tmp-checkpoint-")
+_TEMPORARY = re.compile(
+    r".*(\.(tmp|temp|part|partial|incomplete|crdownload)|~|(\d|ckpt)_temp|_temp_[0-9a-f]{32})$|tmp-checkpoint-"
+)
 
 
-def family(entry: Entry) -> str:
+def family(entry: Entry, *, whole_path: bool = False) -> str:
     """The name without its numbers, which the checkpoints of one run share."""
-    return _DIGITS.sub("#", entry.name)
+    return _DIGITS.sub("#", entry.label if whole_path else entry.name)
+
+
+def stamp_of(entry: Entry) -> Stamp | None:
+    """Of a checkpoint, which may be a TensorFlow prefix and no file."""
+    return entry.stamp or entry.plus(".index").stamp
 
 
 class Finder:
@@ -36,7 +45,7 @@ class Finder:
     def members(self, path: str) -> list[Member]:
         """What one path of the source stands for: at least one checkpoint, in no particular order."""
         entry = _as_prefix(Entry.at(self.root, path))
-        if globs.is_pattern(path) and not entry.exists() and not entry.plus(".index").exists():
+        if globs.is_pattern(path) and not stamp_of(entry):
             found = self._among(globs.expand(self.root, path), _DEPTH)
             if not found:
                 raise TooFew(f"no checkpoint matches {path}; check the pattern, which is relative to the manifest")
@@ -66,12 +75,13 @@ class Finder:
 
     def _is_run(self, entry: Entry) -> bool:
         """A model's folder may also be the run that made it."""
-        if not entry.is_folder() or steps.has_label(entry.name):
+        if not entry.is_folder() or _ONE_STEP.fullmatch(entry.name):
             return False
         children = (
             entry / name for name in entry.names() if steps.has_label(name) and not name.startswith("global_step")
         )
-        return any(self._format(child.afresh()) for child in children)
+        numbered = steps.has_label(entry.name)  # then a numbered file in it may be a part of this one checkpoint
+        return any(self._format(child.afresh()) and (child.is_folder() or not numbered) for child in children)
 
     def _inside(self, folder: Entry, depth: int) -> list[Entry]:
         names = [name for name in folder.names() if not name.startswith(".")]

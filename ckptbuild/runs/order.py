@@ -10,7 +10,7 @@ from ckptbuild import formats
 from ckptbuild.errors import BadFile, Error, TooFew, Unfinished, listing
 from ckptbuild.progress import notice
 from ckptbuild.runs import steps
-from ckptbuild.runs.find import Finder, family
+from ckptbuild.runs.find import Finder, family, stamp_of
 from ckptbuild.runs.member import Member
 
 _ALIAS = re.compile(r"last|best|latest|final", re.IGNORECASE)
@@ -19,24 +19,26 @@ _ALIAS = re.compile(r"last|best|latest|final", re.IGNORECASE)
 def members(finder: Finder, *, ordered: bool) -> list[Member]:
     """Oldest first. The paths of a list keep their written order. `ordered` says whether the order matters."""
     groups = [finder.members(path) for path in finder.source.paths]
-    named = [group[0] for group in groups if group[0].outright]
-    if finder.source.globbed and len(named) == len(groups):
-        return _by_step(named)
-    steps.assign(named)
-    return [member for group in groups for member in (group if group[0].outright else _arrange(group, ordered))]
+    steps.assign([group[0] for group in groups if group[0].outright])
+    found = [member for group in groups for member in (group if group[0].outright else _arrange(group, ordered))]
+    return _unglobbed(found, ordered) if finder.source.globbed and len(found) == len(groups) else found
 
 
-def _by_step(named: list[Member]) -> list[Member]:
-    """Undo what `run/*` does to a run: step 10 before step 2, and `last.ckpt` beside the file that it repeats."""
-    kept = _without_repeats(named)
-    if repeats := [member.entry.label for member in named if member not in kept]:
-        notice(f"counted once, being a repeat: {listing(repeats)}")
+def _unglobbed(named: list[Member], ordered: bool) -> list[Member]:
+    """Undo what a shell's `run/*` does to a run: step 10 before step 2, and `last.ckpt` beside what it repeats."""
+    kept = set(_without_repeats(_with_weights(named)))
+    if extra := [member.entry.label for member in named if member not in kept]:
+        notice(f"left out, as repeats or as having no weights: {listing(extra)}")
     given = [member for member in named if member in kept]
     placed = steps.assign(given)
-    if len(placed) < len(given) or placed == given or len({family(member.entry) for member in given}) > 1:
+    places = {member: place for place, member in enumerate(placed)}
+    series = sorted((member for member in given if member in places), key=lambda member: family(member.entry))
+    shuffled = any(family(a.entry) == family(b.entry) and places[a] > places[b] for a, b in pairwise(series))
+    # Two paths may be in alphabetical order by chance.
+    if not shuffled or (len(given) == 2 and given[0].entry.parent.path != given[1].entry.parent.path):
         return given
     notice("the paths are in alphabetical order, and are taken in the order of their steps")
-    return placed
+    return _in_order(placed, [member for member in given if member not in places], ordered)
 
 
 def _arrange(found: list[Member], ordered: bool) -> list[Member]:
@@ -49,6 +51,11 @@ def _arrange(found: list[Member], ordered: bool) -> list[Member]:
             (loose if member in loose else placed).remove(member)
     if not placed and not loose:
         raise TooFew(str(found[-1].fault()))
+    return _in_order(placed, loose, ordered)
+
+
+def _in_order(placed: list[Member], loose: list[Member], ordered: bool) -> list[Member]:
+    """`loose` are those that have no step."""
     if not ordered or len(placed) + len(loose) == 1:
         return loose + placed
     if not placed:
@@ -60,9 +67,16 @@ def _arrange(found: list[Member], ordered: bool) -> list[Member]:
         if first.step == second.step and first.step is not None:
             raise Error(
                 f"{first.entry} and {second.entry} are both at step {first.step}, so their order is unknown; "
-                "narrow the source to one run, or list the paths in order"
+                f"narrow the source to one run, as in '{_series(second)}', or list the paths in order"
             )
     return placed
+
+
+def _series(one: Member) -> str:
+    """A glob for a checkpoint and its like at other steps."""
+    label = one.entry.label
+    head, digits, tail = label.rpartition(str(one.step))
+    return f"{head.rstrip('0')}*{re.sub(r'[0-9][0-9.]*[0-9]|[0-9]', '*', tail)}" if digits else f"{one.entry.parent}/*"
 
 
 def _is_unfinished(member: Member, *, hold: bool) -> bool:
@@ -80,11 +94,12 @@ def _is_unfinished(member: Member, *, hold: bool) -> bool:
 
 def _with_weights(found: list[Member]) -> list[Member]:
     """Trainers put optimizer and RNG state in files of their own, beside the weights."""
-    families = {family(member.entry): member for member in reversed(found)}
-    if len(families) == 1:
+    kinds = {member: family(member.entry, whole_path=True) for member in found}
+    samples = {kind: member for member, kind in reversed(kinds.items())}
+    if len(samples) == 1:
         return found
-    empty = {name for name, member in families.items() if not member.fault() and not member.facts()["weights"]}
-    return [member for member in found if family(member.entry) not in empty] or found
+    empty = {kind for kind, member in samples.items() if not member.fault() and not member.facts()["weights"]}
+    return [member for member in found if kinds[member] not in empty] or found
 
 
 def _without_repeats(found: list[Member]) -> list[Member]:
@@ -97,7 +112,7 @@ def _without_repeats(found: list[Member]) -> list[Member]:
     aliases = dict.fromkeys(sorted(filter(is_alias, found), key=lambda member: not steps.numbers(member.entry.name)))
     kept: dict[object, Member] = {}
     for member in (*(member for member in found if member not in aliases), *aliases):
-        stamp = member.entry.stamp or member.entry.plus(".index").stamp
+        stamp = stamp_of(member.entry)
         identity = stamp if stamp and stamp.ctime else member
         if (identity in kept and os.path.islink(kept[identity].entry.path) and member not in aliases) or (
             identity not in kept and not (member in aliases and _is_copy(member, list(kept.values())))

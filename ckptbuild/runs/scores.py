@@ -1,10 +1,11 @@
 """The score measured at each checkpoint's own step."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ckptbuild.errors import Error
+from ckptbuild.errors import Error, listing
 from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member
 from ckptbuild.storage.entries import Entry
@@ -22,8 +23,15 @@ def assign(root: str, members: Sequence[Member], metric: str) -> list[float]:
         )
         return _join(members, table["columns"], table["rows"], path)
     for member in members:
-        stored = _pick(member.facts()["metrics"], metric)
-        member.score = _from_name(member.entry.label, metric) if stored is None else stored
+        member.score = _pick(member, metric)
+    # A folder's name may give a setting, as in bs8_acc4. It counts only if it tells them apart, and nothing else does.
+    shared = os.path.commonprefix([member.entry.label for member in members]).count("/")  # noqa: RUF071
+    stored = any(member.score is not None for member in members)
+    for member in members:
+        if member.score is None:
+            parts = member.entry.label.split("/")
+            first = max(0, (len(parts) - 1 if stored else shared) - metric.count("/"))
+            member.score = _from_name("/".join(parts[first:]), metric)
     present = {member.facts()["step"] for member in members}
 
     def logged(checkpoint: Any) -> list[tuple[int, float]]:
@@ -35,19 +43,25 @@ def assign(root: str, members: Sequence[Member], metric: str) -> list[float]:
     return [score for step, score in members[-1].recall(f"history {metric}", logged) if step not in present]
 
 
-def _pick(metrics: Mapping[str, float], metric: str) -> float | None:
-    """By its name in any case, by the end of its dotted path, or without the Trainer's `eval_`."""
+def _pick(member: Member, metric: str) -> float | None:
+    """A stored score, by its name in any case, by the end of its dotted path, or without the Trainer's `eval_`."""
+    metrics = member.facts()["metrics"]
     if metric in metrics:
         return metrics[metric]
-    spellings = (f".{metric}".lower(), f".eval_{metric}".lower())
-    return next(
-        (score for end in spellings for name, score in metrics.items() if f".{name}".lower().endswith(end)), None
-    )
+    for end in (f".{metric}".lower(), f".eval_{metric}".lower()):
+        found = {name: score for name, score in metrics.items() if f".{name}".lower().endswith(end)}
+        if len(set(found.values())) > 1:
+            raise Error(f"{member.entry}: '{metric}' could be any of {listing(found)}; give the whole name")
+        if found:
+            return next(iter(found.values()))
+    return None
 
 
 def _from_name(label: str, metric: str) -> float | None:
     other = "".join(rf"(?<!{word}[-_])" for word in ("val", "valid", "train", "test"))  # val_loss is not loss
-    found = re.findall(rf"(?<![a-z]){other}{re.escape(metric)}[-_=:]?(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)", label, re.I)
+    longer = r"(?!\d+(?:[=:]|(?:[-_]\d+)+\.\d))"  # in acc1_90.5, the 1 belongs to the name
+    number = r"[-_=:]?(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
+    found = re.findall(rf"(?<![a-z]){other}{re.escape(metric)}{longer}{number}", label, re.IGNORECASE)
     return float(found[-1]) if found else None
 
 

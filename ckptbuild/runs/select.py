@@ -8,8 +8,6 @@ from ckptbuild.errors import Error, TooFew, listing, suggest
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
 
-KEYS = ("steps", "every", "best", "last")
-
 
 def select(root: str, members: Sequence[Member], options: Mapping[str, Any]) -> list[Member]:
     """Pick from members that are oldest first, and keep that order."""

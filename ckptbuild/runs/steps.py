@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from ckptbuild.errors import Error
@@ -11,8 +12,13 @@ from ckptbuild.runs.member import Member
 # Not part of a decimal or an exponent.
 _WHOLE = r"(?<!\d)(?<!\d\.)(?<!\de)(?<!\de[-+])(\d+)(?!\d|\.\d|e[-+]?\d)"
 _NUMBER = re.compile(rf"(?<![-_]v){_WHOLE}")
-# Suffixes, hashes and the names of types, whose digits count nothing.
-_NOISE = re.compile(r"(\.[A-Za-z]\w*)+$|(?<![^\W_])((?=[\da-f]*\d[a-f])[\da-f]{7,}|(b?float|fp|bf|int)\d\d?)(?![^\W_])")
+# Suffixes, hashes, the names of types, and scores, whose digits count nothing.
+_NOISE = re.compile(
+    r"(\.[A-Za-z]\w*)+$|(?<![^\W_])"
+    r"((?=[\da-f]*\d[a-f])[\da-f]{7,}|(b?float|fp|bf|int)\d\d?|(?i:acc|loss|score|wer|bleu|ppl)=?[\d.]*\d)(?![^\W_])"
+)
+_ROUND = re.compile(r"(?<![\d.])(\d{1,9}(?:\.\d{1,6})?)([kKM])(?=steps|iter|[\W_]|$)")
+_MOMENT = re.compile(r"(?<!\d)20\d\d([-_]?)[01]\d\1[0-3]\d([-_T ][0-2]\d([-_:]?[0-5]\d){1,2})?(?!\d)")
 
 
 def _labelled(words: str, tail: str = "") -> re.Pattern[str]:
@@ -38,6 +44,12 @@ def _find(patterns: Sequence[re.Pattern[str]], text: str) -> int | None:
         if found := pattern.match(text):
             return int(found[1])
     return None
+
+
+def _spelled_out(name: str) -> str:
+    """With 1.5M and 2024-01-10_13-00 each as one whole number."""
+    name = _ROUND.sub(lambda found: str(round(float(found[1]) * (10**6 if found[2] == "M" else 1000))), name)
+    return _MOMENT.sub(lambda found: re.sub(r"\D", "", found[0]), name)
 
 
 def numbers(text: str) -> list[int]:
@@ -68,7 +80,7 @@ def assign(members: Sequence[Member]) -> list[Member]:
     # The folders that all share say nothing about any one of them.
     labels = [member.entry.label for member in members]
     shared = os.path.commonprefix(labels).rfind("/") + 1  # noqa: RUF071
-    names = [label[shared:] for label in labels]
+    names = [_spelled_out(label[shared:]) for label in labels]
     tried: list[tuple[str, _Steps]] = []
     for basis, steps in _rules(members, names):
         tried.append((basis, steps))
@@ -77,11 +89,24 @@ def assign(members: Sequence[Member]) -> list[Member]:
     sound = [index for index, member in enumerate(members) if len(tried) < 3 or member.fault() is None]
     # A damaged file has no stored step. It does not decide the rule, but its name may still give it a place.
     basis, steps = max(tried, key=lambda rule: sum(rule[1][index] is not None for index in sound))
-    order = tried[-1][1] if None not in tried[-1][1] and len(sound) < len(members) else steps
+    order: Sequence[Any] = tried[-1][1] if None not in tried[-1][1] and len(sound) < len(members) else steps
+    if basis == "step" and (pairs := _within_epochs(names, steps)):
+        epochs: _Steps = [epoch for epoch, _ in pairs]
+        basis, order, steps = "epoch", pairs, epochs if len(set(epochs)) == len(epochs) else [None] * len(epochs)
     for member, step in zip(members, steps, strict=True):
         member.step, member.basis = step, basis
     placed = [(rank, index) for index, rank in enumerate(order) if rank is not None]
     return [members[index] for _, index in sorted(placed)]
+
+
+def _within_epochs(names: Sequence[str], steps: _Steps) -> list[tuple[int, int]]:
+    """Each one's epoch and step, if they are of one folder and the step starts again with each epoch."""
+    if None in steps or any("/" in name for name in names) or _find(_EPOCH, names[0]) is None:
+        return []
+    pairs: list[Any] = [(_find(_EPOCH, name), step) for name, step in zip(names, steps, strict=True)]
+    if any(epoch is None for epoch, _ in pairs):
+        return []
+    return pairs if any(a[0] < b[0] and a[1] >= b[1] for a, b in pairwise(sorted(pairs))) else []
 
 
 def _rules(members: Sequence[Member], names: Sequence[str]) -> Iterator[tuple[str, _Steps]]:

@@ -107,6 +107,8 @@ def _csv_rows(entry: Entry, text: str) -> Iterator[_Row]:
                     if any(cell.strip() for cell in cells) and [_normal(cell) for cell in cells] != header:
                         yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
                 return
+    if text.lstrip().startswith("["):
+        raise BadFile(f"{entry}: a JSON array, and not JSON Lines; write one object on each line")
     if text.strip():
         raise BadFile(f"{entry}: no header names a step, epoch or file column; add one")
 

@@ -42,7 +42,7 @@ class Policy:
         if item.role is Role.WEIGHT:
             if dtype.floating:
                 return not item.name.endswith(_UNINITIALISED)
-            return dtype.kind == "quantised" or (dtype.kind == "int" and bool(_PACKED.search(item.name)))
+            return item.packed or dtype.kind == "quantised" or (dtype.kind == "int" and bool(_PACKED.search(item.name)))
         # An optimizer's scalars are step counts and rates, even where they are stored as floats.
         return (
             item.role is Role.OPTIMIZER and self.optimizer == "average" and dtype.floating and item.tensor.shape != ()
@@ -53,7 +53,9 @@ class Policy:
 
     def dtype_of(self, item: Item) -> DType:
         own = item.tensor.dtype
-        return self.dtype if self.dtype and item.role is Role.WEIGHT and own.kind == "float" else own
+        return (
+            self.dtype if self.dtype and item.role is Role.WEIGHT and own.kind == "float" and not item.packed else own
+        )
 
 
 def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor]]:
@@ -77,6 +79,11 @@ def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor
                 )
             result[name].append(tensor)
     return result
+
+
+def unsummed(newest: Checkpoint, policy: Policy) -> list[str]:
+    """The matching names of the tensors that must be equal in every input."""
+    return [name for name, key in policy.combined(newest).items() if not newest.items[key].summable]
 
 
 def _across_ties(
@@ -111,8 +118,8 @@ def average(newest: Checkpoint, matched: dict[str, list[Tensor]], formula: Formu
     made: dict[str, Tensor] = {}
     for name, tensors in matched.items():
         item = newest.items[keys[name]]
-        floating = item.tensor.dtype.floating
-        made[keys[name]] = sums.of(name, tensors, policy.dtype_of(item)) if floating else _Same(name, tensors, formula)
+        summed = item.summable
+        made[keys[name]] = sums.of(name, tensors, policy.dtype_of(item)) if summed else _Same(name, tensors, formula)
     tied = {newest.items[key].tensor: tensor for key, tensor in made.items()}
 
     result = policy.carried(newest)
@@ -120,7 +127,7 @@ def average(newest: Checkpoint, matched: dict[str, list[Tensor]], formula: Formu
     for key, item in items.items():
         tensor = made.get(key) or tied.get(item.tensor) or casts.to(key, item.tensor, policy.dtype_of(item))
         items[key] = item._replace(tensor=tensor)
-        if item.role is Role.OTHER and tensor is item.tensor and tensor.dtype.floating and len(tensor.shape) > 1:
+        if item.role is Role.OTHER and tensor is item.tensor and tensor.dtype.floating and tensor.count > 1:
             aside.append(key)
     if aside and not policy.keyed:
         progress.notice(f"not in a state dict, so taken from the newest: {listing(aside)}; 'key' can name them")
@@ -143,7 +150,7 @@ class _Same(Tensor):
         for label, tensor in zip(self.formula.labels, self.inputs[:-1], strict=False):
             if bytes(tensor.read(start, stop, scratch)) != reference:
                 raise Error(
-                    f"{label}: '{self.name}' is quantised ({self.dtype.name}) and differs from that in "
+                    f"{label}: '{self.name}' is quantised or sparse ({self.dtype.name}) and differs from that in "
                     f"{self.formula.labels[-1]}; average before quantising, or list it under 'copy'"
                 )
             scratch.used = mark

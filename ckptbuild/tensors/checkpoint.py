@@ -22,6 +22,11 @@ class Item(NamedTuple):
     name: str  # what an export calls it: its name in its state dict, or its shortest path in an object graph
     group: str = ""  # the dotted path of that state dict
     alias: str = ""  # another name that patterns are tried on, such as a TF2 variable's own
+    packed: bool = False  # a part of a quantised or sparse weight, which means nothing alone
+
+    @property
+    def summable(self) -> bool:
+        return self.tensor.dtype.floating and not self.packed
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,9 @@ def unwrapped(items: Mapping[str, Item]) -> dict[str, Item]:
         floating = [key for key in own if result[key].tensor.dtype.floating]
         while floating and all(result[key].name.startswith("module.") for key in floating):
             result |= {key: result[key]._replace(name=result[key].name.removeprefix("module.")) for key in own}
+            # The counter of an AveragedModel, which goes with its wrapper.
+            result = {key: item for key, item in result.items() if (item.group, item.name) != (group, "n_averaged")}
+            own = [key for key in own if key in result]
     return result
 
 

@@ -14,5 +14,7 @@ def run(args: argparse.Namespace) -> Reply:
     cleaned = clean(manifest.home, manifest.targets, names, display.waiting, dry_run=args.dry_run)
     for path in cleaned.kept:
         display.note(f"kept {path}, which was edited by hand")
+    for path in cleaned.irreplaceable:
+        display.note(f"kept {path}, whose checkpoints are gone; name its target to remove it")
     text = "\n".join(f"{'would remove' if args.dry_run else 'removed'}  {path}" for path in cleaned.removed)
     return Reply(cleaned._asdict(), "" if args.quiet else text or "nothing to remove")

@@ -27,6 +27,7 @@ _WEIGHTS = [
     for index in ("", ".index.json")
 ]
 _SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
+_FURTHER = re.compile(r"model_[1-9]\.safetensors|pytorch_model_[1-9]\.bin")  # Accelerate's models after the first
 _SHARD_SIZE = 5 * 10**9
 
 
@@ -47,6 +48,7 @@ def read(entry: Entry) -> Checkpoint:
         raise Unfinished(f"{entry}: it has shards but no index of them; copy it again, or leave it out")
     index = (entry / main).json() if main.endswith(".json") else {}
     shards = {name: _shard(entry / name) for name in (_listed(index) if main.endswith(".json") else [main])}
+    shards |= {name: _shard(entry / name) for name in names if _FURTHER.fullmatch(name) and name not in shards}
     files = side_files(entry)
     for name in [name for name in files if name.rpartition("/")[2] in _WEIGHTS]:
         shards[name] = _shard(entry / name)
@@ -79,8 +81,8 @@ def _listed(index: Any) -> list[str]:
 
 
 def _stage(name: str) -> str:
-    """The folder of a file or a tensor, with its slash."""
-    return name[: name.rfind("/") + 1]
+    """What the names of a file's tensors start with, where it holds a model of its own."""
+    return f"{name.partition('.')[0]}/" if _FURTHER.fullmatch(name) else name[: name.rfind("/") + 1]
 
 
 def _shard(entry: Entry) -> Checkpoint:
@@ -125,6 +127,9 @@ def _shard_anew(checkpoint: Checkpoint, limit: int) -> _Native:
     for key, item in checkpoint.items.items():
         if (stage := _stage(key)) and stage in folders:
             stages.setdefault(f"{stage}model", {})[key.removeprefix(stage)] = item
+            continue
+        if _FURTHER.fullmatch(f"{stage[:-1]}.safetensors") or _FURTHER.fullmatch(f"{stage[:-1]}.bin"):
+            stages.setdefault(stage[:-1].removeprefix("pytorch_"), {})[key.removeprefix(stage)] = item
             continue
         if groups[-1] and item.tensor.nbytes > room and not adapter:
             groups.append({})

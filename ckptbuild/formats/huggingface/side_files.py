@@ -15,10 +15,10 @@ from ckptbuild.tensors.tensor import Constant, Tensor
 ADAPTER_CONFIG = "adapter_config.json"
 
 _CARRIED = re.compile(
-    r"(.*_)?(config|tokenizer|tokens|tokens_map|vocab|normalizer|modules|template|tekken|emoji)\.json|config_\w+\.json"
+    r"(.*(generation|tokenizer|processor|extractor|adapter|sentence_\w+|quant\w*|scheduler|clip|pooling)_)?config\.json"
+    r"|(.*_)?(tokenizer|tokens|tokens_map|vocab|normalizer|modules|template|tekken|emoji)\.json|config_sentence_\w+\.json"
     r"|(.*_)?(vocab|merges|dict)\.txt|vocab-\w+\.json|.*\.(model|jinja|py|tiktoken|spm|codes|bpe)|tokenizer\.model\.v\d+"
 )
-_TRAINERS = ("zero_to_fp32.py", "trainer_config.json", "ds_config.json")
 # Chat templates, and the stages of a sentence-transformers model.
 _FOLDERS = re.compile(r"additional_chat_templates|\d+_[A-Z]\w+")
 
@@ -28,7 +28,7 @@ def side_files(folder: Entry) -> dict[str, Tensor]:
     for name in folder.names():
         if _FOLDERS.fullmatch(name):
             found |= {f"{name}/{inner}": file for inner, file in (folder / name).files().items()}
-        elif _CARRIED.fullmatch(name) and name not in _TRAINERS and (folder / name).is_file():
+        elif _CARRIED.fullmatch(name) and name != "zero_to_fp32.py" and (folder / name).is_file():
             found[name] = folder / name
     return {name: Stored.whole(file.open()) for name, file in found.items()}
 

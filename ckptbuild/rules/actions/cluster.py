@@ -8,7 +8,6 @@ import os
 import pickle
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptbuild import formats, progress, version
@@ -99,8 +98,7 @@ def _submit(address: str, tasks: Sequence[_Task]) -> list[_Done]:
                 for future in futures:
                     if future.status in ("error", "cancelled"):
                         future.result()
-                with suppress(TimeoutError):
-                    distributed.wait(futures, timeout=0.2)
+                time.sleep(0.05)
                 if client.nthreads():
                     staffed = time.monotonic()
                 elif time.monotonic() - staffed > WORKERLESS_SECONDS:

@@ -74,6 +74,11 @@ class Exporting(Work):
         options, casts = self.options, Casts(checkpoint.label)
         items = {}
         for key, item in self._chosen(checkpoint, self.keys[0]).items():
+            if item.packed:
+                raise Error(
+                    f"{checkpoint.label}: '{item.name}' is part of a quantised or sparse weight, which has no flat "
+                    "form; export the dense model, or leave it out with 'exclude'"
+                )
             cast = "dtype" in options and item.role is Role.WEIGHT
             tensor = casts.to(item.name, item.tensor, DTYPES[options["dtype"]]) if cast else item.tensor
             items[key] = item._replace(tensor=tensor, name=names.renamed(item.name, options.get("rename", {})))

@@ -90,7 +90,7 @@ def extend(
     """
     inputs = work.keyed([checkpoint for _, checkpoint in fresh])
     terms = average.terms(inputs, work.policy)
-    quantised = {name: terms.pop(name) for name in list(terms) if not terms[name][-1].dtype.floating}
+    quantised = {name: terms.pop(name) for name in average.unsummed(inputs[-1], work.policy)}
     formula = replace(work.formula(inputs, given[held:], 1.0), subtotal=True)
     pipeline.read_through(tensor for tensors in quantised.values() for tensor in tensors)
     fixed = {name: {tensor.fingerprint() for tensor in tensors} for name, tensors in quantised.items()}
@@ -132,7 +132,8 @@ def extend(
 def write_average(work: Averaging, state: Entry, newest: Checkpoint, divisor: float, path: str) -> None:
     (newest,) = work.keyed([newest])
     sums, policy = _stored(state, _index(state)), work.policy
-    terms = {name: tensors for name, tensors in average.terms([newest], policy).items() if tensors[0].dtype.floating}
+    fixed = set(average.unsummed(newest, policy))
+    terms = {name: tensors for name, tensors in average.terms([newest], policy).items() if name not in fixed}
     _check_fit(state, sums, terms, newest.label)
     formula = replace(work.formula([newest], [1.0], divisor), subtotal=True)
     result = average.average(newest, {name: [tensor] for name, tensor in sums.items()}, formula, policy)
