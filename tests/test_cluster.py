@@ -26,7 +26,7 @@ exports:
 def client():
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster, set_as_default=False) as client:
         yield client
 
 

@@ -154,3 +154,19 @@ def test_a_new_checkpoint_repeats_no_valid_evaluation(soup):
 def test_an_evaluation_with_no_score_fails(soup):
     soup.write("judge.py", "print('done')")
     assert "must print a score last, and it printed 'done'" in soup.failure()
+
+
+def test_needs_sees_the_output_of_a_job_outside_the_manifest(project):
+    tiny.save_run(project, [1, 2])
+    project.run("average", "run", "-o", "made/a.safetensors")
+    command(project, "cp made/a.safetensors ${output}", needs="made")
+    project.build()
+    project.run("average", "run", "--last", 1, "-o", "made/a.safetensors")
+    assert project.states() == {"c": "built"}
+    assert tiny.value(project, "build/c") == 2
+
+
+def test_a_matrix_takes_no_value_from_the_environment(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", "secret")
+    command(project, "echo ${n} > ${output}", matrix={"n": ["${env.TOKEN}"]})
+    assert "none may come from ${env...}" in project.run(code=2).err

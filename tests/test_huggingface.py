@@ -294,3 +294,18 @@ def test_a_bad_index_is_one_clear_error(project, index):
     project.write("a/model.safetensors.index.json", index)
     error = project.run("inspect", "a", code=1).err
     assert error.startswith("a") and "restore it" in error
+
+
+def test_accelerates_second_model_is_averaged_too(project):
+    for step in (1, 3):
+        for name, value in (("model", step), ("model_1", 10 * step)):
+            save_file({"w": torch.full((2,), float(value))}, project.path(f"run/checkpoint_{step}/{name}.safetensors"))
+    average(project, "run")
+    assert load_file(project / "out/model.safetensors")["w"].tolist() == [2, 2]
+    assert load_file(project / "out/model_1.safetensors")["w"].tolist() == [20, 20]
+
+
+def test_a_trainers_own_configuration_stays_out_of_the_model_folder(project, run):
+    project.write("run/checkpoint-70/wandb_config.json", '{"api_key": "dummy"}')
+    average(project, "run", "--last", 2)
+    assert not (project / "out/wandb_config.json").exists()

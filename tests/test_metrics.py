@@ -108,3 +108,50 @@ def test_a_best_whose_inputs_were_deleted_gives_way_only_to_a_better_one(project
     assert tiny.steps(project.build()["a"]) == [30, 60]
     (project / "run/step-60.safetensors").unlink()
     assert tiny.steps(project.build("-B")["a"]) == [30, 50]
+
+
+@pytest.fixture
+def rotated(project):
+    """A `best` whose input the trainer has deleted."""
+    tiny.save_run(project, [10, 20, 30, 40])
+    declare(project, CLEAN, "metric: loss, mode: min")
+    project.build()
+    (project / "run/step-20.safetensors").unlink()
+    return project
+
+
+def test_an_edited_recipe_keeps_a_best_that_cannot_be_made_again(rotated):
+    declare(rotated, CLEAN)
+    assert "checkpoints that are gone" in " ".join(rotated.build()["a"]["notices"])
+    assert tiny.value(rotated, "build/a.safetensors.bak") == 20
+    assert tiny.value(rotated, "build/a.safetensors") == 35
+
+
+def test_clean_removes_a_best_that_cannot_be_made_again_only_by_name(rotated):
+    assert "name its target to remove it" in rotated.run("clean").err
+    assert tiny.value(rotated, "build/a.safetensors") == 20
+    rotated.run("clean", "a")
+    assert not (rotated / "build/a.safetensors").exists()
+
+
+def test_a_best_of_another_run_from_the_environment_is_not_kept(project, monkeypatch):
+    tiny.save(project, "one/step-1.safetensors", 1, loss=0.1)
+    tiny.save(project, "two/step-2.safetensors", 2, loss=0.9)
+    project.manifest("sources: {run: '${env.RUN}'}\naverages: {a: {from: run, best: {metric: loss, mode: min}}}")
+    for run, value in (("one", 1), ("two", 2)):
+        monkeypatch.setenv("RUN", run)
+        project.build()
+        assert tiny.value(project, "build/a.safetensors") == value
+
+
+def test_a_name_that_fits_two_stored_scores_is_an_error(project):
+    tiny.save(project, "run/step-1.safetensors", 1, **{"train.loss": 1, "val.loss": 2})
+    declare(project, best="metric: loss, mode: min")
+    assert "could be any of train.loss" in project.failure()
+
+
+def test_a_setting_in_the_runs_name_is_no_score(project):
+    tiny.save(project, "bs8_acc4/step1_acc0.9.pt", 1)
+    tiny.save(project, "bs8_acc4/step2.pt", 2)
+    project.manifest("sources: {run: bs8_acc4}\naverages: {a: {from: run, best: {metric: acc, mode: max}}}")
+    assert tiny.steps(project.build()["a"]) == [1]

@@ -68,9 +68,29 @@ def test_a_repeated_job_is_fresh(project):
         ("export run/step-1.safetensors -o run/step-1.safetensors", 2, "an input of export"),
         ("average run -o scores.csv", 1, "ckptbuild did not write it"),
         ("average run -o run/step-10.safetensors", 1, "ckptbuild did not write it"),
+        ("average run -o out.onnx", 1, "writes no .onnx files"),
         ("average rnu -o out.pt", 1, "did you mean 'run'?"),
     ],
 )
 def test_a_mistake_gets_a_message_and_costs_no_file(project, words, code, message):
     assert message in project.run(*words.split(), code=code).err
+    assert tiny.value(project, "run/step-10.safetensors") == 10
+
+
+def test_a_glob_over_folders_that_the_shell_expanded_is_put_in_order(project):
+    tiny.save_run(project, [1, 2, 10], "deep/step-{}/weights.safetensors")
+    paths = [f"deep/step-{step}/weights.safetensors" for step in (1, 10, 2)]
+    assert tiny.steps(project.targets("average", *paths, "--last", 2, "-o", "o.pt")["average"]) == [2, 10]
+
+
+def test_folders_that_earlier_jobs_wrote_can_be_averaged(project):
+    for step in (2, 4):
+        project.run("export", f"run/step-{step}.safetensors", "--format", "tf_checkpoint", "-o", f"tf{step}")
+    project.run("average", "tf2", "tf4", "-o", "out.safetensors")
+    assert tiny.value(project, "out.safetensors") == 3
+
+
+def test_not_even_overwrite_replaces_an_input(project):
+    outcome = project.run("average", "run", "-o", "run/step-10.safetensors", "--overwrite", code=1)
+    assert "is one of its inputs" in outcome.err
     assert tiny.value(project, "run/step-10.safetensors") == 10

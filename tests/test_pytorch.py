@@ -260,3 +260,21 @@ def test_every_dtype_passes_through_both_formats(project):
         assert {n: (t.dtype, t.tolist()) for n, t in result.items()} == {
             n: (t.dtype, t.tolist()) for n, t in state.items()
         }
+
+
+def test_the_parts_of_a_sparse_weight_are_never_averaged_alone(project):
+    def pruned(column):
+        model = nn.Linear(3, 3)
+        model.register_buffer("mask", torch.eye(3).roll(column, 1).to_sparse())
+        return model.state_dict()
+
+    result = average(project, [pruned(1), pruned(1)])
+    assert torch.equal(result["mask"].to_dense(), pruned(1)["mask"].to_dense())
+    prepare(project, [pruned(1), pruned(2)])
+    assert "is quantised or sparse" in project.failure()
+    assert "which has no flat form" in export(project, pruned(1), fails=True)
+
+
+def test_an_averaged_models_export_loads_into_the_plain_model(project):
+    wrapped = torch.optim.swa_utils.AveragedModel(network(0))
+    network(1).load_state_dict(export(project, wrapped.state_dict()), strict=True)

@@ -198,3 +198,19 @@ def test_the_last_5_of_2000_are_all_that_is_read(project, monkeypatch):
     assert {name for name in read if name.startswith("run/")} == {
         f"run/step-{step}.safetensors" for step in range(1995, 2000)
     }
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model_900k.pt", "model_1M.pt", "model_1.5M.pt"],
+        ["model_2024-01-31_23-00.pt", "model_2024-02-01_09-30.pt", "model_2025-01-01_00-00.pt"],
+        ["epoch1_step500.pt", "epoch2_step100.pt", "epoch2_step500.pt"],
+        ["acc91_3.pt", "acc88_20.pt", "acc90_100.pt"],
+        ["distil_temp_1.pt", "distil_temp_2.pt", "distil_temp_10.pt"],
+    ],
+)
+def test_names_are_ordered_as_their_author_meant(project, names):
+    for name in names:
+        tiny.save(project, f"run/{name}", 1)
+    assert tiny.names(chosen(project, "method: linear")) == names
