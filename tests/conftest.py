@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,12 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.pop("CKPTBUILD_CACHE", None)
+
+
+def as_from_a_terminal():
+    """A job in the background inherits these signals as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Outcome(NamedTuple):
@@ -62,6 +69,7 @@ class Project:
     def spawn(self, *args, **options):
         """Start `ckptbuild ARGS` as a process of its own."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        options.setdefault("preexec_fn", as_from_a_terminal)
         return subprocess.Popen([sys.executable, "-m", "ckptbuild", *map(str, args)], cwd=self.root, **options)
 
     def targets(self, *args, code=0):

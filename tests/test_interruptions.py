@@ -181,11 +181,7 @@ def is_running(pid):
 
 @contextmanager
 def started(project, *args):
-    def as_from_a_terminal():
-        for number in (signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
-
-    with project.spawn(*args, preexec_fn=as_from_a_terminal) as build:
+    with project.spawn(*args) as build:
         try:
             yield build
         finally:

@@ -108,7 +108,7 @@ def test_clean_leaves_edits_and_backups(run):
     backup = edit(run, "first")
     run.run()
     edited = edit(run, "second")
-    assert run.run("clean", "--json").json == {"removed": [], "kept": ["build/out"]}
+    assert run.run("clean", "--json").json == {"removed": [], "kept": ["build/out"], "irreplaceable": []}
     run.run()
     run.run("clean")
     assert content(run / "build") == {"out.bak": backup, "out.bak2": edited}

@@ -36,7 +36,7 @@ def load(kind, path):
             import tensorflow as tf
 
             reader = tf.train.load_checkpoint(f"{path}/model" if kind == "tf" else f"{path}/variables/variables")
-            keys = (key for key in reader.get_variable_to_shape_map() if key.endswith("VARIABLE_VALUE"))
+            keys = (key for key, dtype in reader.get_variable_to_dtype_map().items() if dtype.is_floating)
             return {key.split("/")[0]: reader.get_tensor(key) for key in keys}
         case "npz":
             return dict(np.load(path))
