@@ -16,7 +16,7 @@ from ckptbuild.errors import Error
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 
-_LANES = 8
+_LANES = 16
 _I1, _I16, _I32, _I64 = (ir.IntType(width) for width in (1, 16, 32, 64))
 _FLOAT, _DOUBLE, _POINTER = ir.FloatType(), ir.DoubleType(), ir.PointerType()
 _STORED = {FLOAT64: _DOUBLE, FLOAT32: _FLOAT, FLOAT16: ir.HalfType(), BFLOAT16: _I16}
