@@ -104,6 +104,8 @@ def test_every_storage_is_read(project, use_ocdbt, use_zarr3, chunk_bytes):
     trees = [
         {
             "wide": jnp.asarray(random.normal(size=(600, 500)), "float32"),
+            "narrow": jnp.asarray(random.normal(size=(3, 400, 1000)), "bfloat16"),
+            "blank": jnp.zeros((600, 500)),
             "block/0": {"half": jnp.asarray(random.normal(size=5), "bfloat16"), "zeros": jnp.zeros(3)},
             "temperature": jnp.float32(random.normal()),
         }
@@ -159,11 +161,20 @@ def test_a_chunk_that_changes_rebuilds(project):
 
 @pytest.mark.parametrize("use_ocdbt", [True, False])
 @pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:999])])
-def test_lost_data_is_an_error_and_never_zeros(project, use_ocdbt, harm):
-    save(project / "saved", {"w": jax.random.normal(jax.random.key(0), (5000,))}, use_ocdbt=use_ocdbt)
+@pytest.mark.parametrize("count", [5000, 600_000])
+def test_lost_data_is_an_error_and_never_zeros(project, use_ocdbt, harm, count):
+    save(project / "saved", {"w": jax.random.normal(jax.random.key(0), (count,))}, use_ocdbt=use_ocdbt)
     harm(max((path for path in (project / "saved").rglob("*") if path.is_file()), key=lambda p: p.stat().st_size))
     error = project.run("export", "saved", "-o", "out.safetensors", code=1).err
     assert "saved: 'w' is incomplete or damaged" in error
+
+
+@pytest.mark.parametrize("count", [599_999, 600_001])
+def test_a_chunk_of_another_size_is_an_error(project, count):
+    for name, size in (("saved", 600_000), ("other", count)):
+        save(project / name, {"w": jnp.ones(size)}, use_ocdbt=False)
+    shutil.copy(project / "other/w/0", project / "saved/w/0")
+    assert "'w' is incomplete or damaged" in project.run("export", "saved", "-o", "out.safetensors", code=1).err
 
 
 def test_a_name_cannot_lead_out_of_the_folder(project):

@@ -1,0 +1,63 @@
+"""Orbax: a folder whose `_METADATA` lists the leaves of a tree. Each is a Zarr array, named by its dotted path.
+
+The arrays lie in folders of their own, or all in one OCDBT database. A step folder holds one such folder for each item
+(`default`, unless they were named), and perhaps `metrics`. A save is renamed from `*.orbax-checkpoint-tmp` once whole.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ckptbuild.errors import BadFile, Unfinished
+from ckptbuild.formats.orbax.arrays import TREE, Array, Path, Tree
+from ckptbuild.formats.orbax.roles import roles
+from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
+
+_STEP, _TEMPORARY = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
+
+
+def recognise(entry: Entry, head: bytes) -> bool:
+    marks = (_STEP, TREE, f"default/{TREE}")
+    return entry.is_folder() and (_TEMPORARY in entry.name or any((entry / name).is_file() for name in marks))
+
+
+def read(entry: Entry) -> Checkpoint:
+    step = (entry / _STEP).json() if (entry / _STEP).exists() else {}
+    # An object store cannot rename, so there the time of the commit is the only sign.
+    if _TEMPORARY in entry.name or step.get("commit_timestamp_nsecs", True) is None:
+        raise Unfinished(f"{entry}: Orbax has not finished saving it; wait for that, or leave it out")
+    folders = [entry] if (entry / TREE).exists() else [entry / n for n in entry.names() if (entry / n / TREE).exists()]
+    handlers = step.get("item_handlers")
+    for name, handler in handlers.items() if isinstance(handlers, dict) else ():
+        if re.search("PyTree|Standard", handler):
+            (entry / name / TREE).open()  # which says so if a copy has left it out
+    leaves: dict[Path, Array] = {}
+    for folder in folders:
+        top = (folder.name,) if len(folders) > 1 else ()
+        leaves |= {top + path: array for path, array in Tree(folder).arrays()}
+    if not leaves:
+        raise BadFile(f"{entry}: it lists no arrays in a {TREE} file; restore it with Orbax, and save it again")
+
+    items: dict[str, Item] = {}
+    values: dict[str, Any] = {}
+    for path, role in roles(leaves).items():
+        name = ".".join(path)
+        items[name] = Item(leaves[path], role, name)
+        if role is Role.OTHER and not leaves[path].shape:
+            level = values
+            for key in path[:-1]:
+                level = level.setdefault(key, {})
+            level[path[-1]] = leaves[path]
+    saved = [entry / f"metrics/{name}" for name in ("metrics", "metadata")]
+    if metrics := dict(_numbers(next((file.json() for file in saved if file.is_file()), step.get("metrics")), "")):
+        values["metrics"] = metrics
+    return Checkpoint(entry.label, "orbax", items, values=values, suffix=".safetensors", written_as="safetensors")
+
+
+def _numbers(tree: Any, name: str) -> Iterator[tuple[str, float]]:
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            yield from _numbers(value, f"{name}.{key}" if name else key)
+    elif type(tree) in (int, float):
+        yield name or "metric", tree

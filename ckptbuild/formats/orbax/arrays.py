@@ -1,0 +1,196 @@
+"""The Zarr arrays of one tree, through tensorstore."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from ckptbuild import progress
+from ckptbuild.errors import BadFile, Unfinished, require
+from ckptbuild.formats.spool import spooled
+from ckptbuild.storage.entries import Entry, is_url, verify
+from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors import layout
+from ckptbuild.tensors.dtypes import DTYPES
+from ckptbuild.tensors.sources import Source, Stored
+from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, as_shape
+
+Path = tuple[str, ...]
+
+TREE = "_METADATA"
+_NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")
+_PIECE = 1 << 20
+
+_decoding = threading.Lock()  # one whole chunk is in memory at a time, however many checkpoints and threads there are
+
+
+class Tree:
+    """The folder of one tree."""
+
+    def __init__(self, folder: Entry) -> None:
+        self.folder = folder
+        self.listing = (folder / TREE).open()
+        # tensorstore reads behind the entry's back, so every file is looked at now, and a later change is noticed.
+        self.files = folder.files()
+        self.path = self._download() if is_url(folder.path) else folder.path
+
+    def _download(self) -> str:
+        """tensorstore would look for credentials of its own, and read whichever version of an object it found."""
+        import tempfile
+
+        copy = tempfile.TemporaryDirectory()
+        weakref.finalize(self, copy.cleanup)
+        layout.write([layout.Laid(name, [Stored.whole(file.open())]) for name, file in self.files.items()], copy.name)
+        return copy.name
+
+    @contextmanager
+    def translating(self, name: str, kind: type[BadFile]) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            verify([self.folder])
+            fact = str(error).split(" [")[0].replace(self.path + "/", "")[:300]
+            raise kind(
+                f"{self.folder}: '{name}' is incomplete or damaged ({fact}); copy it again, or leave it out"
+            ) from error
+
+    def arrays(self) -> Iterator[tuple[Path, "Array"]]:
+        tensorstore = require("tensorstore", "orbax")
+        metadata = (self.folder / TREE).json()
+        store: dict[str, Any] = {"driver": "file", "path": self.path + "/"}
+        if metadata.get("use_ocdbt", "manifest.ocdbt" in self.files):
+            (self.folder / "manifest.ocdbt").open()
+            store = {"driver": "ocdbt", "base": store, "cache_pool": "cache_pool#index"}
+        spec = {
+            "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+            "kvstore": store,
+            # Unless Orbax left out the chunks that are all zero, one that is missing has been lost.
+            "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
+            "recheck_cached_data": False,
+            "recheck_cached_metadata": False,
+        }
+        context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 4 << 20}})
+        opening = []
+        for leaf in metadata["tree_metadata"].values():
+            path, kind = tuple(str(key["key"]) for key in leaf["key_metadata"]), leaf["value_metadata"]["value_type"]
+            name = ".".join(path)
+            if kind in _NOT_ARRAYS:
+                continue
+            if leaf["value_metadata"].get("skip_deserialize"):
+                raise BadFile(
+                    f"{self.folder}: '{name}' is in the msgpack file of an old Orbax; restore it, and save it again"
+                )
+            _ = self.folder / name  # which refuses a name that leads out of the folder
+            opening.append((path, kind, tensorstore.open({**spec, "path": name}, read=True, context=context)))
+        for path, kind, future in opening:
+            name = ".".join(path)
+            with self.translating(name, Unfinished):
+                opened = future.result()
+            if opened.dtype.name not in DTYPES or opened.dtype.name == "string":
+                raise BadFile(
+                    f"{self.folder}: '{name}' has the type {opened.dtype.name}, which ckptbuild does not read"
+                )
+            yield path, Array(self, name, opened, plain=kind == "scalar")
+
+
+class Array(Source):
+    """A chunk, often the whole array, can only be decompressed in order. So each is, once, into a temporary file."""
+
+    __slots__ = ("array", "item", "lock", "plain", "unpacked", "unread")
+
+    def __init__(self, item: Tree, name: str, array: Any, *, plain: bool) -> None:
+        super().__init__(DTYPES[array.dtype.name], as_shape(array.shape), item.listing, name)
+        self.item = item
+        self.array = array
+        self.plain = plain  # whether it was a Python number
+        self.lock = threading.Lock()
+        self.unpacked: Tensor | None = None
+        self.unread = 0
+
+    def _bytes(self, box: tuple[slice, ...] = ()) -> memoryview:
+        with self.item.translating(self.name, BadFile):
+            data: memoryview = self.array[box].read().result().reshape(-1).view("u1").data
+        return data
+
+    def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        if self.count <= BLOCK:
+            return self._bytes()[start * self.dtype.size : stop * self.dtype.size]
+        with self.lock:
+            if self.unpacked is None:
+                self.unpacked, self.unread = self._unpack(), self.count
+            data = self.unpacked.read(start, stop, scratch)
+            self.unread -= stop - start
+            if self.unread <= 0:
+                self.unpacked = None
+        return data
+
+    def _chunk(self, corner: Shape, shape: Shape) -> Iterator[bytes | memoryview]:
+        """tensorstore holds a chunk three times over, so those of Orbax's default encoding are streamed."""
+        spec = self.array.spec().to_json()
+        zarr = spec["metadata"] if spec["driver"] == "zarr" else {}
+        usual = (zarr.get("compressor") or {}).get("id") == "zstd" and zarr["order"] == "C" and ">" not in zarr["dtype"]
+        with self.item.translating(self.name, BadFile):
+            if usual and tuple(zarr["chunks"]) == shape:
+                places = (str(low // size) for low, size in zip(corner, shape, strict=True))
+                if (value := _Value(self.array.kvstore, zarr["dimension_separator"].join(places))).exists():
+                    yield from _decompressed(value, math.prod(shape) * self.dtype.size)
+                    return
+        with _decoding:
+            yield self._bytes(tuple(slice(low, low + size) for low, size in zip(corner, shape, strict=True)))
+
+    def _unpack(self) -> Tensor:
+        from ckptbuild.tensors.pieces import Assembled, Piece
+
+        sides = list(zip(self.shape, self.array.chunk_layout.read_chunk.shape, strict=True))
+        chunks = []
+
+        def blocks() -> Generator[bytes | memoryview, None, None]:
+            offset = 0
+            for corner in itertools.product(*(range(0, size, step) for size, step in sides)):
+                shape = tuple(min(step, size - low) for low, (size, step) in zip(corner, sides, strict=True))
+                chunks.append((corner, shape, offset))
+                offset += math.prod(shape) * self.dtype.size
+                for block in self._chunk(corner, shape):
+                    yield block
+                    progress.current().advance(0)
+
+        with closing(blocks()) as stream:  # a full disk must not leave it holding the lock
+            file = spooled(self.file.label, self.nbytes, stream)
+        if all(shape[1:] == self.shape[1:] for _, shape, _ in chunks):  # whole rows, so they lie in order
+            return Stored(self.dtype, self.shape, file, 0)
+        pieces = [Piece(corner, Stored(self.dtype, shape, file, offset)) for corner, shape, offset in chunks]
+        return Assembled(self.dtype, self.shape, pieces)
+
+
+class _Value:
+    """A value of a key-value store, as a stream."""
+
+    def __init__(self, store: Any, key: str) -> None:
+        self.store, self.key, self.offset = store, key, 0
+
+    def exists(self) -> bool:
+        return bool(self.store.read(self.key, byte_range=slice(0, 0)).result().state == "value")
+
+    def read(self, size: int) -> bytes:
+        try:
+            data: bytes = self.store.read(self.key, byte_range=slice(self.offset, self.offset + size)).result().value
+        except ValueError:  # a store tells no size, and refuses a range past the end
+            data = self.store.read(self.key, byte_range=slice(self.offset, None)).result().value
+        self.offset += len(data)
+        return data
+
+
+def _decompressed(value: _Value, size: int) -> Iterator[bytes]:
+    zstandard = require("zstandard", "orbax")
+    try:
+        for block in zstandard.ZstdDecompressor().read_to_iter(value, _PIECE, _PIECE):
+            if (size := size - len(block)) < 0:
+                break
+            yield block
+    except zstandard.ZstdError as error:
+        raise ValueError(error) from error
+    if size:
+        raise ValueError("a chunk is not of the size that its shape needs")

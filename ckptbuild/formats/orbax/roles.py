@@ -1,0 +1,42 @@
+"""Which leaves of a tree are weights, and which are Optax's state."""
+
+import re
+from collections.abc import Mapping
+
+from ckptbuild.formats.orbax.arrays import Array, Path
+from ckptbuild.tensors.checkpoint import Role
+
+# The fields of Optax's named tuples.
+_SLOTS = {"mu", "nu", "nu_max", "trace", "sum_of_squares", "e_g", "e_x", "v_row", "v_col", "v", "ema", "m", "n", "t"}
+_UNCOUNTED = ({"count"}, {"trace"}, {"nu"}, {"mu", "nu"}, {"sum_of_squares"}, {"e_g", "e_x"})
+_WRAPPED = {"inner_state", "inner_states", "inner_opt_state"}
+_COLLECTION = re.compile("params|batch_stats")
+_RANDOM = re.compile("rng|key|seed")
+
+
+def roles(leaves: Mapping[Path, Array]) -> dict[Path, Role]:
+    fields: dict[Path, set[str]] = {}
+    for path in leaves:
+        for depth, key in enumerate(path):
+            fields.setdefault(path[:depth], set()).add(key)
+    optimizers = {node for node, keys in fields.items() if _is_optimizer(node, keys)}
+    has_collections = any(_COLLECTION.search(key) for keys in fields.values() for key in keys)
+
+    def role(path: Path, array: Array) -> Role:
+        name = ".".join(path)
+        if any(path[:depth] in optimizers for depth in range(len(path))):
+            return Role.OPTIMIZER
+        if array.dtype.name == "uint32" and _RANDOM.search(name):
+            return Role.OTHER
+        # A lone number outside the parameters is a step or a score. In a tree of bare parameters it may be learnt.
+        loose = not array.shape and not _COLLECTION.search(name)
+        return Role.OTHER if loose and (has_collections or array.plain or not array.dtype.floating) else Role.WEIGHT
+
+    return {path: role(path, array) for path, array in leaves.items()}
+
+
+def _is_optimizer(node: Path, keys: set[str]) -> bool:
+    """Orbax keeps no class names, so a state is known by its fields, or as the field that Flax keeps any state in."""
+    place = node[-1] if node else ""
+    counted = "count" in keys and len(keys) > 1 and keys - {"count"} <= _SLOTS
+    return counted or (place.isdigit() and keys in _UNCOUNTED) or bool(keys & _WRAPPED) or place == "opt_state"
