@@ -67,7 +67,7 @@ class _Compared(Tensor):
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         blocks = [tensor.read(start, stop, scratch) for tensor in self.inputs]
-        first, second = (_numbers(block, tensor.dtype) for block, tensor in zip(blocks, self.inputs, strict=True))
+        first, second = (_numbers(block, t.dtype, scratch) for block, t in zip(blocks, self.inputs, strict=True))
         with np.errstate(all="ignore"):
             if measurable(*self.inputs):
                 self.parts.append(_quickly(first, second, scratch) or _carefully(first, second))
@@ -76,8 +76,8 @@ class _Compared(Tensor):
         return blocks[1]
 
 
-def _numbers(block: memoryview, dtype: DType) -> _Array:
-    numbers = values(block, real(dtype))
+def _numbers(block: memoryview, dtype: DType, scratch: Scratch) -> _Array:
+    numbers = values(block, real(dtype), scratch)
     return numbers.astype(np.float64).view(np.complex128) if dtype.kind == "complex" else numbers
 
 
