@@ -1,5 +1,6 @@
 """The reading ahead of remote files, against an origin in memory."""
 
+import itertools
 import random
 import time
 
@@ -9,6 +10,9 @@ from ckptbuild.errors import Error
 from ckptbuild.storage.base import Stamp
 from ckptbuild.storage.remote import reading
 from ckptbuild.storage.threads import spread
+
+MIB = 1 << 20
+_numbers = itertools.count()
 
 
 class Origin:
