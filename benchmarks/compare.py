@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 from rows import HERE, Entrant, rows
-from timing import evict, files_in, measure
+from timing import claim_memory, evict, files_in, measure
 
 SETTLING = 3.1  # ckptbuild remembers nothing about a file that is newer than three seconds
+PATIENCE = 30  # seconds; an entrant that takes longer is timed only once
 
 
 def furnish(entrant, folder, run):
@@ -25,6 +26,10 @@ def furnish(entrant, folder, run):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     entrant.once(entrant, folder)
+
+
+def size_of_one(row, run):
+    return sum(map(os.path.getsize, files_in(run))) // row.data.count
 
 
 def time_once(row, entrant, folder, run):
@@ -42,6 +47,8 @@ def time_once(row, entrant, folder, run):
         evict(run)
     elif entrant.before is None:
         measure([sys.executable, HERE / "peers/floor.py", "warming", 0, run], folder)
+    if entrant.before is None:
+        claim_memory(min(13 * size_of_one(row, run), 6 << 30))
     return measure(entrant.command, folder)
 
 
@@ -49,11 +56,13 @@ def time_row(row, run, scratch, repeats):
     """The entrants take turns, so that a slow minute falls on all of them."""
     entrants = [row.ours, *row.peers]
     if row.floor:
-        size = sum(map(os.path.getsize, files_in(run))) // row.data.count
+        size = size_of_one(row, run)
         entrants.append(Entrant("floor", [sys.executable, HERE / "peers/floor.py", "out", size, "run"], {}))
     timings = [[] for _ in entrants]
     for _ in range(repeats):
         for index, entrant in enumerate(entrants):
+            if timings[index] and timings[index][0].seconds > PATIENCE:
+                continue
             timings[index].append(time_once(row, entrant, scratch / str(index), run))
             if entrant.before is None:
                 shutil.rmtree(scratch / str(index))

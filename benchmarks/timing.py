@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from typing import NamedTuple
@@ -35,6 +36,12 @@ def measure(command, folder):
 
 def files_in(folder):
     return [os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names]
+
+
+def claim_memory(size):
+    """Touch free memory and let it go. A virtual machine lends idle pages to its host, and is slow to get them back."""
+    size = min(size, os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    subprocess.run([sys.executable, "-c", f"b'1' * {size}"], check=True)
 
 
 def evict(folder):
