@@ -20,7 +20,7 @@ _GROUP = 8  # inputs held at once. Further ones are added to a float64 subtotal,
 
 @cache
 def fold_on(device: str) -> Fold:
-    # `auto` is the CPU: reading is the limit, and no measured size repays starting CUDA (docs/performance.md).
+    # `auto` is the CPU: reading is the limit, and no measured size repays starting CUDA (docs/scale.md).
     if device in ("cpu", "auto"):
         from ckptbuild.tensors.kernel import fold
 
