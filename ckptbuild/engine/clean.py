@@ -33,10 +33,14 @@ def clean(
             if not dry_run:
                 workspace.sweep(path)
             if (ours := workspace.wrote(path)) and (digest := workspace.content(path)):
-                spared = result.irreplaceable if digest in ours else result.kept
-                fate = result.removed if digest in ours and path not in precious else spared
-                fate.append(relative(home.root, path))
-                if fate is result.removed and not dry_run:
-                    with staging(workspace, path) as aside:
-                        os.rename(path, aside)  # a folder goes whole, or not at all
+                label = relative(home.root, path)
+                if digest not in ours:
+                    result.kept.append(label)
+                elif path in precious:
+                    result.irreplaceable.append(label)
+                else:
+                    result.removed.append(label)
+                    if not dry_run:
+                        with staging(workspace, path) as aside:
+                            os.rename(path, aside)  # a folder goes whole, or not at all
     return result

@@ -127,10 +127,8 @@ class Array(Source):
                 self.unpacked = None
         return data
 
-    def _chunk(self, corner: Shape, shape: Shape) -> Iterator[bytes | memoryview]:
+    def _chunk(self, zarr: dict[str, Any], corner: Shape, shape: Shape) -> Iterator[bytes | memoryview]:
         """tensorstore holds a chunk three times over, so those of Orbax's default encoding are streamed."""
-        spec = self.array.spec().to_json()
-        zarr = spec["metadata"] if spec["driver"] == "zarr" else {}
         usual = (zarr.get("compressor") or {}).get("id") == "zstd" and zarr["order"] == "C" and ">" not in zarr["dtype"]
         with self.item.translating(self.name, BadFile):
             if usual and tuple(zarr["chunks"]) == shape:
@@ -145,6 +143,8 @@ class Array(Source):
         from ckptbuild.tensors.pieces import Assembled, Piece
 
         sides = list(zip(self.shape, self.array.chunk_layout.read_chunk.shape, strict=True))
+        spec = self.array.spec().to_json()
+        zarr = spec["metadata"] if spec["driver"] == "zarr" else {}
         chunks = []
 
         def blocks() -> Generator[bytes | memoryview, None, None]:
@@ -153,7 +153,7 @@ class Array(Source):
                 shape = tuple(min(step, size - low) for low, (size, step) in zip(corner, sides, strict=True))
                 chunks.append((corner, shape, offset))
                 offset += math.prod(shape) * self.dtype.size
-                for block in self._chunk(corner, shape):
+                for block in self._chunk(zarr, corner, shape):
                     yield block
                     progress.current().advance(0)
 
