@@ -122,7 +122,7 @@ def test_ties_go_to_even_for_every_pair_of_neighbours(average, dtype):
 def test_what_all_inputs_share_keeps_its_bits(average, keys, dtype):
     shared = random_states(1, dtype)[0] | {"mask": torch.tensor([-math.inf, -0.0, 0.0, math.nan], dtype=dtype)}
     shared["zeros"] = torch.tensor([-0.0, 0.0], dtype=dtype)
-    result = average([shared] * 3, keys)
+    result = average([shared] * 3, f"{keys}, nonfinite: allow")
     assert all(same_bits(result[name], tensor) for name, tensor in shared.items())
 
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from ckptbuild import progress
 from ckptbuild.errors import Error, listing
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors import names
+from ckptbuild.tensors import names, nans
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DType
-from ckptbuild.tensors.sums import Casts, Formula, Sums
+from ckptbuild.tensors.sums import Formula, Sums, carry
 from ckptbuild.tensors.tensor import Tensor
 
 # Integers under these names are quantised weights, not counters or indices.
 _PACKED = re.compile(r"(^|[./])(q?weight|kernel|qzeros|weight_packed|\w+_blocks)$|_packed_params")
-_UNINITIALISED = "._float_tensor"  # fairseq's buffers that only mark a device
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Policy:
         dtype = item.tensor.dtype
         if item.role is Role.WEIGHT:
             if dtype.floating:
-                return not item.name.endswith(_UNINITIALISED)
+                return nans.is_checked(item)
             return item.packed or dtype.kind == "quantised" or (dtype.kind == "int" and bool(_PACKED.search(item.name)))
         # An optimizer's scalars are step counts and rates, even where they are stored as floats.
         return (
@@ -50,12 +49,6 @@ class Policy:
 
     def carried(self, newest: Checkpoint) -> Checkpoint:
         return newest.without_optimizer() if self.optimizer == "drop" else newest
-
-    def dtype_of(self, item: Item) -> DType:
-        own = item.tensor.dtype
-        return (
-            self.dtype if self.dtype and item.role is Role.WEIGHT and own.kind == "float" and not item.packed else own
-        )
 
 
 def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor]]:
@@ -113,22 +106,26 @@ def average(newest: Checkpoint, matched: dict[str, list[Tensor]], formula: Formu
     """The newest, with a sum in place of each tensor that has terms."""
     if not any(item.tensor.dtype.floating for item in newest.weights().values()):
         raise Error(f"{newest.label}: it holds no floating weights; check the path, or name them with 'key'")
-    sums, casts = Sums(formula), Casts(newest.label)
+    sums = Sums(formula)
     keys = names.matching_names(newest)
     made: dict[str, Tensor] = {}
     for name, tensors in matched.items():
         item = newest.items[keys[name]]
         summed = item.summable
-        made[keys[name]] = sums.of(name, tensors, policy.dtype_of(item)) if summed else _Same(name, tensors, formula)
+        made[keys[name]] = (
+            sums.of(name, tensors, item.dtype_under(policy.dtype)) if summed else _Same(name, tensors, formula)
+        )
     tied = {newest.items[key].tensor: tensor for key, tensor in made.items()}
 
     result = policy.carried(newest)
-    items, aside = dict(result.items), []
-    for key, item in items.items():
-        tensor = made.get(key) or tied.get(item.tensor) or casts.to(key, item.tensor, policy.dtype_of(item))
-        items[key] = item._replace(tensor=tensor)
-        if item.role is Role.OTHER and tensor is item.tensor and tensor.dtype.floating and tensor.count > 1:
-            aside.append(key)
+    combined = {
+        key: item._replace(tensor=made.get(key) or tied[item.tensor])
+        for key, item in result.items.items()
+        if item.tensor in tied
+    }
+    rest = {key: item for key, item in result.items.items() if key not in combined}
+    items = {**result.items, **combined, **carry(newest.label, rest, policy.dtype, allow_nan=formula.allow_nonfinite)}
+    aside = [k for k, i in rest.items() if i.role is Role.OTHER and i.tensor.dtype.floating and i.tensor.count > 1]
     if aside and not policy.keyed:
         progress.notice(f"not in a state dict, so taken from the newest: {listing(aside)}; 'key' can name them")
     return result.with_items(items)

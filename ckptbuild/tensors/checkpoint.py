@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
+from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.tensor import Tensor
 
 
@@ -27,6 +28,11 @@ class Item(NamedTuple):
     @property
     def summable(self) -> bool:
         return self.tensor.dtype.floating and not self.packed
+
+    def dtype_under(self, wanted: DType | None) -> DType:
+        """Its type in an output whose floating weights are rounded to `wanted`."""
+        own = self.tensor.dtype
+        return wanted if wanted and self.role is Role.WEIGHT and own.kind == "float" and not self.packed else own
 
 
 @dataclass(frozen=True)

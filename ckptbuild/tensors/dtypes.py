@@ -21,6 +21,9 @@ FLOAT16 = DType("float16", 2, "float")
 BFLOAT16 = DType("bfloat16", 2, "float")
 UINT8 = DType("uint8", 1, "int")
 
+# The exponent bits, which are all set in a NaN or an infinity.
+EXPONENT = {FLOAT64: 0x7FF << 52, FLOAT32: 0xFF << 23, FLOAT16: 0x1F << 10, BFLOAT16: 0xFF << 7}
+
 DTYPES = {
     dtype.name: dtype
     for dtype in (

@@ -14,14 +14,12 @@ from llvmlite import binding, ir
 
 from ckptbuild.errors import Error
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from ckptbuild.tensors.dtypes import BFLOAT16, EXPONENT, FLOAT16, FLOAT32, FLOAT64, DType
 
 _LANES = 16
 _I1, _I16, _I32, _I64 = (ir.IntType(width) for width in (1, 16, 32, 64))
 _FLOAT, _DOUBLE, _POINTER = ir.FloatType(), ir.DoubleType(), ir.PointerType()
 _STORED = {FLOAT64: _DOUBLE, FLOAT32: _FLOAT, FLOAT16: ir.HalfType(), BFLOAT16: _I16}
-# The exponent bits, which are all set in a NaN or an infinity.
-_EXPONENT = {FLOAT64: 0x7FF << 52, FLOAT32: 0xFF << 23, FLOAT16: 0x1F << 10, BFLOAT16: 0xFF << 7}
 
 _compiling = threading.Lock()
 _kernels: dict[tuple[tuple[DType, ...], DType, bool], Any] = {}
@@ -143,7 +141,7 @@ class _Loop:
         result = self.narrow(build.fdiv(total, divisor), dtype)
         build.store(result, build.gep(out, [index], source_etype=_STORED[dtype]), align=1)
         integer = ir.IntType(8 * dtype.size)
-        exponent = self.constant(integer, _EXPONENT[dtype])
+        exponent = self.constant(integer, EXPONENT[dtype])
         special = build.icmp_unsigned("==", build.and_(build.bitcast(result, self.vector(integer)), exponent), exponent)
         if subtracts:
             minus_zero = self.constant(_I64, -(1 << 63))

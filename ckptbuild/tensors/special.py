@@ -6,6 +6,7 @@ from ckptbuild.errors import Error
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.arrays import bits, values
 from ckptbuild.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, real
+from ckptbuild.tensors.nans import nan_error
 from ckptbuild.tensors.sums import VARIANCE, Sum, fold_on
 
 # Processors differ in the NaN that they make, so every computed one becomes this.
@@ -42,6 +43,8 @@ def settle(tensor: Sum, start: int, stop: int, out: memoryview, scratch: Scratch
                 f"{formula.labels[spoilt[0]]}: '{tensor.name}' holds a NaN or an infinity; "
                 "leave that checkpoint out, or set 'nonfinite: allow'"
             )
+        if tensor.name in formula.nan_free and np.isnan(result[culprit >= 0]).any():
+            raise nan_error(formula.labels[-1], tensor.name)
         if (~np.isfinite(result) & (culprit < 0)).any():
             raise Error(
                 f"{formula.labels[-1]}: '{tensor.name}' overflows {tensor.dtype.name}; choose a 'dtype' with more range"

@@ -1,11 +1,13 @@
 """Weighted sums of tensors. An average is one, and so is a cast."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors import nans
+from ckptbuild.tensors.checkpoint import Item
 from ckptbuild.tensors.dtypes import FLOAT64, DType, real
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
@@ -39,6 +41,7 @@ class Formula:
     subtotal: bool = False  # a running sum is no average: of what its terms share, it keeps only NaNs and infinities
     allow_nonfinite: bool = False
     device: str = "cpu"
+    nan_free: Container[str] = ()  # the names of the weights, where even a NaN that all inputs share is an error
 
     @cached_property
     def subtracts(self) -> bool:
@@ -109,8 +112,23 @@ class Sums:
 class Casts(Sums):
     """Rounds the floating tensors of one checkpoint. A finite value that overflows is an error."""
 
-    def __init__(self, label: str) -> None:
-        super().__init__(Formula([label], [1.0]))
+    def __init__(self, label: str, nan_free: Container[str] = ()) -> None:
+        super().__init__(Formula([label], [1.0], nan_free=nan_free))
 
     def to(self, name: str, tensor: Tensor, dtype: DType) -> Tensor:
         return self.of(name, [tensor], dtype) if tensor.dtype.kind == "float" and tensor.dtype != dtype else tensor
+
+
+def carry(label: str, items: Mapping[str, Item], dtype: DType | None, *, allow_nan: bool) -> dict[str, Item]:
+    """Items that go from one checkpoint to an output, with the weights rounded to `dtype` and checked for NaNs."""
+    checked = set() if allow_nan else {key for key, item in items.items() if nans.is_checked(item)}
+    casts = Casts(label, {items[key].name for key in checked})
+    tensors = {key: casts.to(item.name, item.tensor, item.dtype_under(dtype)) for key, item in items.items()}
+    copied = {
+        tensor: items[key].name for key, tensor in tensors.items() if key in checked and tensor is items[key].tensor
+    }
+    check = nans.NanCheck(label, copied)
+    return {
+        key: items[key]._replace(tensor=check.of(copied[tensor], tensor) if tensor in copied else tensor)
+        for key, tensor in tensors.items()
+    }

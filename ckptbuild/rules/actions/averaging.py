@@ -11,7 +11,7 @@ from ckptbuild.rules import weights
 from ckptbuild.rules.actions.exporting import Exporting, flat
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.base import listed
-from ckptbuild.tensors import average, names
+from ckptbuild.tensors import average, names, nans
 from ckptbuild.tensors.checkpoint import Checkpoint, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -30,6 +30,7 @@ class Averaging(Work):
         return average.Policy(options.get("optimizer", "keep"), listed(options.get("copy")), dtype, any(self.keys))
 
     def formula(self, checkpoints: Sequence[Checkpoint], given: Sequence[float], divisor: float) -> Formula:
+        newest = checkpoints[-1]
         return Formula(
             [checkpoint.label for checkpoint in checkpoints],
             given,
@@ -37,6 +38,7 @@ class Averaging(Work):
             keeps=self.options.get("normalize", True),
             allow_nonfinite=self.options.get("nonfinite") == "allow",
             device=self.options["device"],
+            nan_free={name for name, key in names.matching_names(newest).items() if nans.is_checked(newest.items[key])},
         )
 
     def keyed(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -86,7 +88,8 @@ class Averaging(Work):
         if self.format == result.format:
             return formats.layout(self.format, result, self.options)
         if self.format != result.written_as:
-            return Exporting({}, self.format, [self.keys[-1] if len(self.keys[-1]) > 1 else []]).lay_out([result])
+            keys = self.keys[-1] if len(self.keys[-1]) > 1 else []
+            return Exporting({"nonfinite": "allow"}, self.format, [keys]).lay_out([result])  # checked already
         # Its own format cannot be written, so each state dict goes under its path in a flat file.
         several = len(names.groups(result)) > 1
         items = {

@@ -12,7 +12,7 @@ from ckptbuild.tensors import names
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
-from ckptbuild.tensors.sums import Casts
+from ckptbuild.tensors.sums import carry
 from ckptbuild.tensors.tensor import Tensor
 
 
@@ -71,17 +71,20 @@ class Exporting(Work):
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
         (checkpoint,) = checkpoints
-        options, casts = self.options, Casts(checkpoint.label)
-        items = {}
-        for key, item in self._chosen(checkpoint, self.keys[0]).items():
+        options, chosen = self.options, self._chosen(checkpoint, self.keys[0])
+        for item in chosen.values():
             if item.packed:
                 raise Error(
                     f"{checkpoint.label}: '{item.name}' is part of a quantised or sparse weight, which has no flat "
                     "form; export the dense model, or leave it out with 'exclude'"
                 )
-            cast = "dtype" in options and item.role is Role.WEIGHT
-            tensor = casts.to(item.name, item.tensor, DTYPES[options["dtype"]]) if cast else item.tensor
-            items[key] = item._replace(tensor=tensor, name=names.renamed(item.name, options.get("rename", {})))
+        dtype = DTYPES[options["dtype"]] if "dtype" in options else None
+        items = {
+            key: item._replace(name=names.renamed(item.name, options.get("rename", {})))
+            for key, item in carry(
+                checkpoint.label, chosen, dtype, allow_nan=options.get("nonfinite") == "allow"
+            ).items()
+        }
         structural = self._structural(checkpoint, items)
         if structural is None:
             return flat(checkpoint, items, self.format, options)

@@ -1,0 +1,72 @@
+"""Refuses a NaN in a weight that is copied. A sum finds its own, in the kernel."""
+
+from collections.abc import Iterable
+
+from ckptbuild.errors import Error
+from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors.checkpoint import Item, Role
+from ckptbuild.tensors.dtypes import EXPONENT, DType, real
+from ckptbuild.tensors.tensor import Tensor
+from ckptbuild.tensors.views import View
+
+UNINITIALISED = "._float_tensor"  # fairseq's buffers that only mark a device
+_WORTH_NUMPY = 1 << 26  # elements. Fewer are scanned in less time than NumPy takes to start.
+
+
+def is_checked(item: Item) -> bool:
+    """Whether a NaN in it means a broken model."""
+    return item.role is Role.WEIGHT and item.tensor.dtype.floating and not item.name.endswith(UNINITIALISED)
+
+
+def nan_error(label: str, name: str) -> Error:
+    return Error(f"{label}: '{name}' holds a NaN; use a checkpoint from before it appeared, or set 'nonfinite: allow'")
+
+
+class NanCheck:
+    """Wraps the tensors of one checkpoint, of which `copied` will be read. Those that were tied still are."""
+
+    def __init__(self, label: str, copied: Iterable[Tensor]) -> None:
+        self.label = label
+        self.large = sum(tensor.count for tensor in copied) > _WORTH_NUMPY
+        self.made: dict[Tensor, Tensor] = {}
+
+    def of(self, name: str, tensor: Tensor) -> Tensor:
+        if tensor not in self.made:
+            if type(tensor) is View and tensor.tied:
+                self.made[tensor] = tensor.over(self.of(name, tensor.base))
+            else:
+                self.made[tensor] = Checked(tensor, self.label, name, large=self.large)
+        return self.made[tensor]
+
+
+class Checked(Tensor):
+    """The same bytes. Each block is scanned as it passes, while it is in cache."""
+
+    __slots__ = ("label", "large", "name")
+
+    def __init__(self, tensor: Tensor, label: str, name: str, *, large: bool) -> None:
+        super().__init__(tensor.dtype, tensor.shape, (tensor,))
+        self.label = label
+        self.name = name
+        self.large = large
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        data, dtype = self.inputs[0].read(start, stop, scratch), real(self.dtype)
+        if (self.large or _has_huge_value(data, dtype)) and _has_nan(data, dtype):
+            raise nan_error(self.label, self.name)
+        return data
+
+
+def _has_huge_value(data: memoryview, dtype: DType) -> bool:
+    """Whether an element's highest byte is one that a NaN can have."""
+    highest = bytearray(data)[dtype.size - 1 :: dtype.size]
+    return any(byte in highest or byte | 0x80 in highest for byte in range(EXPONENT[dtype] >> 8 * dtype.size - 8, 0x80))
+
+
+def _has_nan(data: memoryview, dtype: DType) -> bool:
+    import numpy as np
+
+    # As integers, NaNs lie above the infinity of their sign. Maxima need no temporary array, in any float type.
+    infinity, sign = EXPONENT[dtype], 1 << 8 * dtype.size - 1
+    signed, unsigned = (int(np.frombuffer(data, f"<{kind}{dtype.size}").max(initial=0)) for kind in "iu")
+    return signed > infinity or unsigned > sign | infinity
