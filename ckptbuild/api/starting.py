@@ -104,9 +104,10 @@ def _export(newest: Checkpoint, origin: str) -> Iterator[str]:
         yield "# exports:"
         yield f"#   small: {{from: {origin}, format: safetensors, dtype: bfloat16{output}}}"
         return
-    sizes = dict.fromkeys(names.groups(newest), 0)
+    sizes = dict.fromkeys(names.model_groups(newest), 0)
     for item in newest.weights().values():
-        sizes[item.group] += item.tensor.count * item.summable
+        if item.group in sizes:
+            sizes[item.group] += item.tensor.count * item.summable
     keys = [max(filter(None, sizes), key=sizes.__getitem__)] if len(sizes) > 1 else []
     if fitting := next((name for name in ("safetensors", "torch") if _exports(newest, name, keys)), None):
         yield "# The weights alone, for code that has no trainer."

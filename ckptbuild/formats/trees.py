@@ -1,11 +1,12 @@
 """Roles in a nest of dicts and lists, as PyTorch programs save them. They are told by structure, not by name."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
 from ckptbuild.tensors.checkpoint import Item, Role
-from ckptbuild.tensors.tensor import Tensor
+from ckptbuild.tensors.tensor import Shape, Tensor
 
 # What torch.optim keeps for each parameter.
 _SLOTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "acc_delta"}
@@ -17,11 +18,12 @@ _Path = tuple[str, ...]
 class Leaf:
     """A tensor in the nest. `origin` is the reader's own mark of where it stood."""
 
-    __slots__ = ("origin", "tensor")
+    __slots__ = ("origin", "tensor", "trained")
 
     def __init__(self, tensor: Tensor, origin: Any = None) -> None:
         self.tensor = tensor
         self.origin = origin
+        self.trained = False  # whether the file marks it as a parameter
 
     def number(self) -> int | float | None:
         return self.tensor.number()
@@ -47,6 +49,7 @@ def survey(tree: Any) -> Survey:
     chosen = next((found for test in tests if (found := {path for path, node in plain if test(node)})), set())
 
     modules = {path: node for path, node in plain if path in chosen and isinstance(node, dict)}
+    shapes = Counter(leaf.tensor.shape for node in modules.values() for _, leaf in _leaves(node))
 
     result = Survey({}, {}, walk.optimizers)
     room = limits.HEADER_BYTES
@@ -54,6 +57,7 @@ def survey(tree: Any) -> Survey:
         group = ".".join(path)
         owner = None if optimizer or path in chosen else _packed_in(path, modules)
         mixed = path in chosen and not _is_pure(node) and _holds_array(node)
+        copies = path not in chosen and _is_copy_of_weights(path, node, shapes)
         for name, leaf in _leaves(node):
             key = f"{group}.{name}" if path else name
             if (room := room - len(key)) < 0:
@@ -63,6 +67,8 @@ def survey(tree: Any) -> Survey:
             elif owner is not None:
                 inner = ".".join((*path[len(owner) :], name))
                 item = Item(leaf.tensor, Role.WEIGHT, inner, ".".join(owner), packed=True)
+            elif not optimizer and (copies or leaf.trained):
+                item = Item(leaf.tensor, Role.WEIGHT, key, loose=True)
             else:
                 item = Item(leaf.tensor, Role.OPTIMIZER if optimizer else Role.OTHER, key)
             if key in result.items:
@@ -71,6 +77,16 @@ def survey(tree: Any) -> Survey:
         if len(result.items) > limits.TENSORS:
             raise limits.Exceeded(limits.TENSORS, "tensors")
     return result
+
+
+def _is_copy_of_weights(path: _Path, node: Any, shapes: Counter[Shape]) -> bool:
+    """Whether this is a list of a model's parameters, as torch_ema and diffusers keep their averages."""
+    if not isinstance(node, list):
+        return False
+    own = Counter(leaf.tensor.shape for _, leaf in _leaves(node) if _is_array(leaf))
+    # A history of scores may have the shape of a bias, so a match needs a matrix.
+    matching = any(len(shape) > 1 for shape in own) and all(count <= shapes[shape] for shape, count in own.items())
+    return matching or path[-1:] == ("shadow_params",)
 
 
 def _packed_in(path: _Path, modules: dict[_Path, Any]) -> _Path | None:

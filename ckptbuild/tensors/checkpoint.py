@@ -24,6 +24,7 @@ class Item(NamedTuple):
     group: str = ""  # the dotted path of that state dict
     alias: str = ""  # another name that patterns are tried on, such as a TF2 variable's own
     packed: bool = False  # a part of a quantised or sparse weight, which means nothing alone
+    loose: bool = False  # a weight in no state dict: it is averaged, and exported only where 'key' names it
 
     @property
     def summable(self) -> bool:

@@ -1,6 +1,7 @@
 """Which tensors are the weights, and what they are called."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from ckptbuild.errors import Error, listing, suggest
@@ -8,6 +9,13 @@ from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 
 _WRAPPER = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
+_SETTINGS = re.compile(r"(datamodule_)?hyper_parameters(\.|$)")  # Lightning's copy of the constructor's arguments
+_WHOLE_MODEL = re.compile(r"(.*\.)?(model|net|network|module|weights|(model_|net_)?state(_dict)?)", re.IGNORECASE)
+_TRAINING_AID = re.compile(
+    r"(?<![a-z])(args|cfg|config|hparams|criterion|loss|metric|meter|scheduler|scaler|rng|transform)s?(?![a-z])",
+    re.IGNORECASE,
+)
+_SMALL = 4  # a bystander has at most one value for this many of the model's
 
 
 def full_name(item: Item) -> str:
@@ -16,7 +24,46 @@ def full_name(item: Item) -> str:
 
 def groups(checkpoint: Checkpoint) -> list[str]:
     """The dotted paths of its state dicts."""
-    return list(dict.fromkeys(item.group for item in checkpoint.weights().values()))
+    return list(dict.fromkeys(item.group for item in checkpoint.weights().values() if not item.loose))
+
+
+def model_groups(checkpoint: Checkpoint) -> list[str]:
+    """The state dicts that may be the model. Size alone rules none out, since a head is small beside its backbone."""
+    every = groups(checkpoint)
+    found = [group for group in every if not _SETTINGS.match(group)] or every
+    if len(found) < 2:
+        return found
+    weights = [item for item in checkpoint.weights().values() if not item.loose]
+    sizes: Counter[str] = Counter()
+    for item in weights:
+        sizes[item.group] += item.tensor.count
+    largest = max(found, key=sizes.__getitem__)
+    if not _WHOLE_MODEL.fullmatch(largest):
+        return found
+    layered = {item.group for item in weights if len(item.tensor.shape) > 1}
+    aids = {group for group in found if group not in layered or _TRAINING_AID.search(group)} - {largest}
+    return [group for group in found if group not in aids or sizes[group] * _SMALL > sizes[largest]]
+
+
+def the_model(checkpoint: Checkpoint) -> Checkpoint:
+    """What an export takes where no key is given: the weights of the one model, without those beside it."""
+    found = model_groups(checkpoint)
+    if len(found) > 1:
+        choices = listing((f"'{group}'" for group in found), 20)
+        raise Error(f"{checkpoint.label}: it has several state dicts, {choices}; choose with 'key'")
+    beside = {own: item for own, item in checkpoint.weights().items() if item.loose or item.group not in found}
+    return checkpoint.with_items({**checkpoint.items, **{own: _demoted(item) for own, item in beside.items()}})
+
+
+def beside_the_model(checkpoint: Checkpoint) -> list[str]:
+    """The keys that would name what `the_model` leaves out."""
+    found = model_groups(checkpoint)
+    loose = (re.sub(r"\.\d+$", "", item.name) for item in checkpoint.weights().values() if item.loose)
+    return list(dict.fromkeys([*(group for group in groups(checkpoint) if group not in found), *loose]))
+
+
+def _demoted(item: Item) -> Item:
+    return item._replace(role=Role.OTHER, name=full_name(item), group="", loose=False)
 
 
 def under(checkpoint: Checkpoint, key: str) -> dict[str, str]:
@@ -33,10 +80,7 @@ def with_key(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:
     """Make the weights exactly those below the keys, each key one state dict."""
     if not keys:
         return checkpoint
-    items = {
-        own: item._replace(role=Role.OTHER, name=full_name(item), group="") if item.role is Role.WEIGHT else item
-        for own, item in checkpoint.items.items()
-    }
+    items = {own: _demoted(item) if item.role is Role.WEIGHT else item for own, item in checkpoint.items.items()}
     for key in keys:
         if not (found := under(checkpoint, key)):
             tops = {re.split(r"[./]", item.name)[0] for item in checkpoint.weights().values()}

@@ -111,6 +111,9 @@ class _Simplifier:
                 self.tensors[geometry] = container.storage(key, dtype, shape)
                 self.storages[key, dtype] = self.tensors[geometry], True
         self.leaves: dict[Any, Leaf] = {call: Leaf(self.tensor(geometry), call) for call, geometry in calls.items()}
+        for call, leaf in self.leaves.items():
+            # requires_grad, which a loss that was never detached has too
+            leaf.trained = len(call.args) > 4 and call.args[4] is True and leaf.tensor.count > 1
 
     def tensor(self, geometry: _Geometry) -> Tensor:
         if geometry not in self.tensors:
@@ -151,7 +154,9 @@ class _Simplifier:
             self.charge(len(value))
             return [self.simplify(child, depth) for child in value]
         if value.path in _PARAMETERS:
-            return self.simplify(value.args[0], depth)
+            if type(data := self.simplify(value.args[0], depth)) is Leaf:
+                data.trained = True
+            return data
         if (inner := rebuild_of(value)) is not value and inner.path in _REBUILDS:
             return self.leaf(value, _geometry(inner.args[0], inner))
         if value.path.endswith(".multiarray.scalar"):

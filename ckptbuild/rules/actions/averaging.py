@@ -95,7 +95,8 @@ class Averaging(Work):
         items = {
             k: i
             for k, i in result.items.items()
-            if i.role is Role.WEIGHT or (self._keeps_all(result) and i.role is Role.OPTIMIZER)
+            if (i.role is Role.WEIGHT and (several or not i.loose))
+            or (self._keeps_all(result) and i.role is Role.OPTIMIZER)
         }
         named = {key: item._replace(name=names.full_name(item)) if several else item for key, item in items.items()}
         return flat(result, named, self.format, {})

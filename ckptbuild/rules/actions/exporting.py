@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptbuild import formats
+from ckptbuild import formats, progress
 from ckptbuild.errors import Error, listing
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.base import listed
@@ -38,11 +38,8 @@ class Exporting(Work):
     def _chosen(self, checkpoint: Checkpoint, keys: Sequence[str]) -> dict[str, Item]:
         """The items to export, under their own keys."""
         options = self.options
-        checkpoint = names.with_key(checkpoint, keys)
+        checkpoint = names.with_key(checkpoint, keys) if keys else names.the_model(checkpoint)
         groups = names.groups(checkpoint)
-        if len(groups) > 1 and not keys:
-            choices = listing((f"'{group}'" for group in groups), 20)
-            raise Error(f"{checkpoint.label}: it has several state dicts, {choices}; choose with 'key'")
         roles = (Role.WEIGHT, Role.OPTIMIZER) if options.get("optimizer") == "keep" else (Role.WEIGHT,)
         items = {key: item for key, item in checkpoint.items.items() if item.role in roles}
         if self.variables is not None:
@@ -85,6 +82,8 @@ class Exporting(Work):
                 checkpoint.label, chosen, dtype, allow_nan=options.get("nonfinite") == "allow"
             ).items()
         }
+        if not self.keys[0] and (beside := names.beside_the_model(checkpoint)):
+            progress.notice(f"not part of the model, so left out: {listing(beside)}; 'key' can name them")
         structural = self._structural(checkpoint, items)
         if structural is None:
             return flat(checkpoint, items, self.format, options)
