@@ -17,7 +17,8 @@ from ckptbuild.errors import Error
 from ckptbuild.formats import pickles, tensorflow, zips
 from ckptbuild.formats.tensorflow import bundle, meta, objects, opaque, table
 from ckptbuild.manifest import load
-from ckptbuild.runs import tables, trainers
+from ckptbuild.runs import trainers
+from ckptbuild.runs.scores import tables
 from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import layout, pipeline

@@ -16,7 +16,7 @@ _Keys = list[Any]
 def assign(root: str, members: Sequence[Member], metric: str) -> list[float]:
     """Set the scores of one source's members. Returns the scores logged for checkpoints that are not there."""
     if path := members[0].source.metrics:
-        from ckptbuild.runs import tables
+        from ckptbuild.runs.scores import tables
 
         table = members[0].memo.recall(
             f"table {metric}", Entry.at(root, path), lambda entry: tables.read(entry, metric)
