@@ -10,6 +10,8 @@ DIMENSIONS = 32
 EXPANSION = 1100  # decoded bytes for each stored byte; deflate itself ends at 1032
 UNBACKED_BYTES = 1 << 30  # that tensors may have however few are stored, as those that are all zeros do
 SHARDS = 100_000  # files of one TF.js export
+SCALARS = 5_000_000  # in one TensorBoard event file
+METRIC_NAME = 1000  # characters of a tag, or of a dotted name in JSON Lines
 MANIFEST_BYTES = 16 << 20
 EXPANDED_MANIFEST_BYTES = 64 << 20  # what variables and matrices add to it
 MANIFEST_NODES = 1_000_000  # values, once aliases are expanded
@@ -26,3 +28,8 @@ class Exceeded(ValueError):
 def check_expansion(decoded: int, stored: int) -> None:
     if decoded > max(stored * EXPANSION, UNBACKED_BYTES):
         raise Exceeded(EXPANSION, "bytes of tensors for each stored byte")
+
+
+def check_metric_name(name: str) -> None:
+    if len(name) > METRIC_NAME:
+        raise Exceeded(METRIC_NAME, "characters in a metric's name")

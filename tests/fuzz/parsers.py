@@ -18,7 +18,7 @@ from ckptbuild.formats import pickles, tensorflow, zips
 from ckptbuild.formats.tensorflow import bundle, meta, objects, opaque, table
 from ckptbuild.manifest import load
 from ckptbuild.runs import trainers
-from ckptbuild.runs.scores import tables
+from ckptbuild.runs.scores import tables, tensorboard
 from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import layout, pipeline
@@ -127,6 +127,13 @@ def tf_graph(data):
     use(read, at("input"))
 
 
+def metrics(data):
+    entry = put("input", data)
+    for name in tables.columns(entry):
+        if name.lower().endswith("loss"):
+            json.dumps(tables.read(entry, name), allow_nan=False)
+
+
 def manifest(data):
     load.load(put("input", data).path, {})
 
@@ -201,7 +208,8 @@ PARSERS = {
     "tfjs": Parser(files(_TFJS), checkpoint(_TFJS, "tfjs"), json=True),
     "dcp": Parser(files("dcp/.metadata"), checkpoint("dcp/.metadata", "dcp")),
     "keras": Parser(files("*.keras"), checkpoint()),
-    "metrics": Parser(files("metrics/*"), lambda data: tables.read(put("input", data), "loss")),
+    "metrics": Parser(files("metrics/*"), metrics),
+    "tensorboard": Parser(files("events/*"), lambda data: tensorboard.read(put("input", data))),
     "manifest": Parser(files("manifest*.yaml"), manifest, json=True),
     "lock": Parser(files("project/locked.lock"), lock, json=True),
     "cache": Parser(

@@ -18,6 +18,7 @@ import tensorflow as tf
 import torch
 import torch.distributed.checkpoint
 import yaml
+from torch.utils.tensorboard import SummaryWriter
 
 import ckptbuild
 
@@ -112,12 +113,22 @@ def tensorflow():
     Path("model.meta").write_bytes(graph.SerializeToString())
 
 
+def events():
+    with tf.summary.create_file_writer("events").as_default(step=1):
+        tf.summary.scalar("loss", 0.5)
+        tf.summary.text("note", "a")
+        tf.summary.flush()
+    with SummaryWriter("events") as writer:
+        writer.add_scalar("loss", 0.5, 1)
+        writer.add_scalar("exact", 0.1, 2, new_style=True, double_precision=True)
+
+
 def project():
     write("manifest.yaml", MANIFEST)
     write("manifest.json.yaml", json.dumps(yaml.safe_load(MANIFEST)))
     write("metrics/a.csv", 'step,file,loss\n1,a.pt,0.5\n"2,000",b.pt,25%\ntotal,,n/a\n')
     write("metrics/b.csv", "# made by a logger\r\nEpoch;Loss\r\n1;0,5\r\n1.200.000;−1e-3\r\n")  # noqa: RUF001
-    write("metrics/c.jsonl", json.dumps({"step": 1, "loss": 0.5}) + '\n{"step": 2, "lo')
+    write("metrics/c.jsonl", "# a note\n" + json.dumps({"step": 1, "val": {"loss": 0.5}}) + '\n{"step": 2, "lo')
     with contextlib.chdir("project"):
         write("notes.txt", "")
         write("cached.yaml", "sources: {run: run}\nexports: {web: {from: run, format: tfjs, needs: notes.txt}}")
@@ -136,5 +147,5 @@ def project():
 
 if __name__ == "__main__":
     with contextlib.chdir(sys.argv[1]):
-        for make in (pytorch, numpy, tensorflow, project):
+        for make in (pytorch, numpy, tensorflow, events, project):
             make()

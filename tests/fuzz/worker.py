@@ -28,6 +28,7 @@ WATCHED = {
         "safetensors": "safetensors",
         "huggingface": "huggingface",
         "metrics": "tables",
+        "tensorboard": "tensorboard|wire",
         "manifest": "manifest|rules.\\w+$",
     },
     **{"lock": "lock|job|staleness|running", "cache": "cache|job|staleness", "state": "actions.sums|running"},

@@ -16,11 +16,7 @@ _Keys = list[Any]
 def assign(root: str, members: Sequence[Member], metric: str) -> list[float]:
     """Set the scores of one source's members. Returns the scores logged for checkpoints that are not there."""
     if path := members[0].source.metrics:
-        from ckptbuild.runs.scores import tables
-
-        table = members[0].memo.recall(
-            f"table {metric}", Entry.at(root, path), lambda entry: tables.read(entry, metric)
-        )
+        table = members[0].memo.recall(f"rows {metric}", Entry.at(root, path), lambda entry: _table(entry, metric))
         return _join(members, table["columns"], table["rows"], path)
     for member in members:
         member.score = _pick(member, metric)
@@ -41,6 +37,14 @@ def assign(root: str, members: Sequence[Member], metric: str) -> list[float]:
         return [(step, score) for step, name, score in history if name.lower() in (metric.lower(), f"eval_{metric}")]
 
     return [score for step, score in members[-1].recall(f"history {metric}", logged) if step not in present]
+
+
+def _table(entry: Entry, metric: str) -> dict[str, Any]:
+    from ckptbuild.runs.scores import tables
+
+    columns = tables.columns(entry)
+    alike = [name for name in columns if tables.normal(name) == tables.normal(metric)]
+    return {"columns": columns, "rows": tables.read(entry, metric if metric in alike or not alike else alike[0])}
 
 
 def _pick(member: Member, metric: str) -> float | None:
@@ -68,6 +72,7 @@ def _from_name(label: str, metric: str) -> float | None:
 def _join(members: Sequence[Member], columns: list[str], rows: list[dict[str, Any]], path: str) -> list[float]:
     for column, keys in _joins(members, columns, rows):
         scores = {row[column]: row["score"] for row in rows if row.get(column) is not None}  # a resumed run logs again
+        scores = {key: score for key, score in scores.items() if score is not None}
         if not any(key in scores for key in keys):
             continue
         owners: dict[Any, Member] = {}

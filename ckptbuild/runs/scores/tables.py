@@ -1,13 +1,15 @@
 """A metrics file, CSV or JSON Lines, as people and loggers save it."""
 
+import codecs
 import csv
 import io
 import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from ckptbuild import limits
 from ckptbuild.errors import BadFile, suggest
 from ckptbuild.storage.entries import Entry
 
@@ -27,94 +29,172 @@ _KEYS = {
     ),
     "epoch": ("epoch", "epochs"),
 }
-_BLANKS = {"", "-", "--", "na", "n/a", "#n/a", "nan", "none", "null"}
+_KEY_NAMES = {name for names in _KEYS.values() for name in names}
+_BLANKS = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "none", "null"}
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*")
-_Row = tuple[int, dict[str, Any]]
+_CUT_NUMBER = re.compile(r"[-+]?(\.|[\d.]+e[-+]?|n|i|in)?", re.IGNORECASE)  # also the start of nan or inf
+_COMMENT = ("#", "//")
 
 
-class Table(TypedDict):
-    columns: list[str]
-    rows: list[dict[str, Any]]  # the score and any of file, step and epoch, for each row that has a score
+class Row(TypedDict):
+    score: float | None  # None for NaN and infinity
+    file: NotRequired[str]
+    step: NotRequired[float]  # an int where it is whole, as is the epoch
+    epoch: NotRequired[float]
+    unterminated: NotRequired[bool]  # no newline follows, so a logger may still add digits to it
 
 
-def read(entry: Entry, metric: str) -> Table:
+class _Line(NamedTuple):
+    number: int
+    cells: dict[str, Any]
+    unterminated: bool = False
+
+    def text(self, column: str) -> str:
+        """Empty for any way to write that there is no value."""
+        text = str(self.cells.get(column)).strip()
+        return "" if text.lower() in _BLANKS else text
+
+
+def columns(entry: Entry) -> list[str]:
+    """The names as typed, in the file's order."""
+    return list(dict.fromkeys(_load(entry)[0]))
+
+
+def read(entry: Entry, column: str) -> list[Row]:
+    """The rows that have a value in this column and name a file, a step or an epoch, in the file's order."""
+    names, lines = _load(entry)
+    if not lines:
+        return []
+    keys = _keys(names)
+    if not keys:
+        raise BadFile(f"{entry}: no column names the step, the epoch or the file; add one called step, epoch or file")
+    if column not in names:
+        raise BadFile(f"{entry}: it has no column '{column}'; {suggest(column, set(names))}")
+    if twice := next((name for name in (column, *keys.values()) if names.count(name) > 1), None):
+        raise BadFile(f"{entry}: two columns are called '{twice}'; rename one")
+    if lines[-1].unterminated and _CUT_NUMBER.fullmatch(lines[-1].text(column)):
+        lines.pop()
+    scored = [(line, text) for line in lines if (text := line.text(column))]
+    # A mark is surely the decimal one if any score has it where thousands cannot be meant.
+    decimal_comma = any("," in text and not _GROUPED.fullmatch(text) for _, text in scored)
+    rows = []
+    for line, text in scored:
+        place = f"{entry}:{line.number}"
+        score = _score(text, place, decimal_comma)
+        row: Any = _identity(line, keys, place)
+        if row:
+            row["score"] = score if math.isfinite(score) else None
+            rows.append(row | {"unterminated": True} if line.unterminated else row)
+    return rows
+
+
+def normal(name: str) -> str:
+    """A column's name without the differences of case and spacing."""
+    return re.sub(r"\s+", "_", name.strip().lower())
+
+
+def _keys(names: list[str]) -> dict[str, str]:
+    """The columns that give the file, the step and the epoch."""
+    typed = {normal(name): name for name in reversed(names)}
+    found = {kind: [typed[name] for name in known if name in typed] for kind, known in _KEYS.items()}
+    return {kind: choices[0] for kind, choices in found.items() if choices}
+
+
+def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
     if not entry.is_file():
         raise BadFile(f"{entry}: no such metrics file; check 'metrics' on the source")
     try:
-        text = entry.read().decode("utf-8-sig")
-        rows = list(_json_rows(entry, text) if text.lstrip().startswith("{") else _csv_rows(entry, text))
+        # An incremental decoder, because an unfinished line may end inside a character.
+        lines = io.StringIO(codecs.getincrementaldecoder("utf-8-sig")().decode(entry.read()), newline="").readlines()
+        starts = [line.lstrip()[0] for line in lines if _has_content(line)]
+        if starts[:1] != ["{"] and (header := _csv_header(lines)):
+            return header.names, list(_csv_lines(entry, lines, header))
     except UnicodeError as error:
         raise BadFile(f"{entry}: not UTF-8 text; save it again as UTF-8") from error
     except csv.Error as error:
         raise BadFile(f"{entry}: not CSV ({error}); check 'metrics' on the source") from error
-    columns = list(dict.fromkeys(name for _, row in rows for name in row))
-    keys = {kind: name for kind, names in _KEYS.items() if (name := next((n for n in names if n in columns), None))}
-    wanted = _normal(metric)
-    if rows and not keys:
-        raise BadFile(f"{entry}: no column names the step, the epoch or the file; add one called step, epoch or file")
-    if rows and wanted not in columns:
-        raise BadFile(f"{entry}: it has no column '{metric}'; {suggest(wanted, columns)}")
-    cells = [(line, row) for line, row in rows if str(row.get(wanted)).strip().lower() not in _BLANKS]
-    # A mark is surely the decimal one if any score has it where thousands cannot be meant.
-    decimal_comma = any(
-        "," in str(row[wanted]) and not _GROUPED.fullmatch(str(row[wanted]).strip()) for _, row in cells
-    )
-    result = []
-    for line, row in cells:
-        place = f"{entry}:{line}"
-        if math.isfinite(score := _score(row[wanted], place, decimal_comma)):
-            present = {
-                kind: str(row[name]).strip()
-                for kind, name in keys.items()
-                if str(row.get(name)).strip().lower() not in _BLANKS
-            }
-            result.append({"score": score} | {k: v if k == "file" else _count(v, place) for k, v in present.items()})
-    return Table(columns=columns, rows=result)
+    if starts[:1] == ["["]:
+        raise BadFile(f"{entry}: a JSON array, and not JSON Lines; write one object on each line")
+    if starts and "{" not in starts:
+        raise BadFile(f"{entry}: no header names a step, epoch or file column; add one")
+    objects = list(_json_lines(entry, lines))
+    return list(dict.fromkeys(name for line in objects for name in line.cells)), objects
 
 
-def _normal(name: str) -> str:
-    return re.sub(r"\s+", "_", name.strip().lower())
+def _has_content(line: str) -> bool:
+    return bool(text := line.lstrip()) and not text.startswith(_COMMENT)
 
 
-def _json_rows(entry: Entry, text: str) -> Iterator[_Row]:
-    lines = text.splitlines(keepends=True)
+def _is_terminated(line: str) -> bool:
+    return line.endswith(("\n", "\r"))
+
+
+def _json_lines(entry: Entry, lines: list[str]) -> Iterator[_Line]:
+    """An object that closes is whole, with or without a newline."""
     for number, line in enumerate(lines, 1):
         try:
-            if line.strip():
-                yield number, {_normal(name): value for name, value in json.loads(line).items()}
+            if _has_content(line):
+                yield _Line(number, dict(_flat(json.loads(line))))
+        except limits.Exceeded as error:
+            raise BadFile(f"{entry}:{number}: {error}; shorten it") from error
         except (ValueError, AttributeError, RecursionError) as error:
-            if number < len(lines) or line.endswith("\n"):  # else the logger is still writing it
+            if _is_terminated(line) or line.count("{") <= line.count("}"):  # else the logger is still writing it
                 raise BadFile(f"{entry}:{number}: not a JSON object; each line must hold one") from error
 
 
-def _csv_rows(entry: Entry, text: str) -> Iterator[_Row]:
-    """The header is the first line that, split at some separator, names a key column."""
-    known = {name for names in _KEYS.values() for name in names}
-    lines = io.StringIO(text, newline="").readlines()
-    for start, line in enumerate(lines[:50]):
+def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        limits.check_metric_name(name := prefix + key)
+        if isinstance(value, dict):
+            yield from _flat(value, f"{name}.")
+        else:
+            yield name, value
+
+
+class _Header(NamedTuple):
+    number: int
+    separator: str
+    names: list[str]  # of the columns that have one
+    cells: list[str]
+
+
+def _csv_header(lines: list[str]) -> _Header | None:
+    """The first line that, split at some separator, names a key column."""
+    for number, line in enumerate(lines[:50], 1):
         for separator in ",;\t|":
-            header = [
-                _normal(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            ]
-            if sum(map(bool, header)) > 1 and known.intersection(header):
-                reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
-                for cells in reader:
-                    number = start + 1 + reader.line_num
-                    if any(cell.strip() for cell in cells[len(header) :]):
-                        raise BadFile(
-                            f"{entry}:{number}: more cells than the header has; quote a value that holds '{separator}'"
-                        )
-                    if any(cell.strip() for cell in cells) and [_normal(cell) for cell in cells] != header:
-                        yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-                return
-    if text.lstrip().startswith("["):
-        raise BadFile(f"{entry}: a JSON array, and not JSON Lines; write one object on each line")
-    if text.strip():
-        raise BadFile(f"{entry}: no header names a step, epoch or file column; add one")
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+            names = [cell for cell in cells if cell]
+            if len(names) > 1 and _KEY_NAMES.intersection(map(normal, names)):
+                return _Header(number, separator, names, cells)
+    return None
 
 
-def _score(cell: Any, place: str, decimal_comma: bool) -> float:
-    text = str(cell).strip().replace("\u2212", "-")
+def _csv_lines(entry: Entry, lines: list[str], header: _Header) -> Iterator[_Line]:
+    # Only a quote that is never closed takes in the empty line at the end.
+    reader = csv.reader([*lines[header.number :], ""], delimiter=header.separator, skipinitialspace=True)
+    width = fewest = len(header.cells)
+    end = header.number
+    for cells in reader:
+        number, end = end + 1, header.number + reader.line_num
+        cells = [cell.strip() for cell in cells]
+        if not any(cells) or cells == header.cells or (cells[0].startswith(_COMMENT) and len(cells) != width):
+            continue
+        unterminated = not _is_terminated(lines[number - 1])
+        if unterminated and (len(cells) < fewest or end > len(lines)):
+            return
+        if end > len(lines):
+            raise BadFile(f"{entry}:{number}: a quote opens here and never closes; close it or remove it")
+        if any(cells[width:]):
+            raise BadFile(
+                f"{entry}:{number}: more cells than the header has; quote a value that holds '{header.separator}'"
+            )
+        if len(cells) > 1:
+            fewest = min(fewest, len(cells))  # people leave out the empty cells at the end of a row
+        yield _Line(number, dict(zip(header.cells, cells, strict=False)), unterminated)
+
+
+def _score(cell: str, place: str, decimal_comma: bool) -> float:
+    text = cell.replace("\u2212", "-")
     if "," in text and "." not in text:
         if not decimal_comma:
             raise BadFile(f"{place}: in '{text}' the comma may mark decimals or thousands; write it with a point")
@@ -125,8 +205,19 @@ def _score(cell: Any, place: str, decimal_comma: bool) -> float:
         raise BadFile(f"{place}: the score '{cell}' is not a number; correct it or leave the cell empty") from None
 
 
+def _identity(line: _Line, keys: dict[str, str], place: str) -> dict[str, Any]:
+    """What a row says of its checkpoint. Nothing for a row such as 'total'."""
+    texts = {kind: text for kind, name in keys.items() if (text := line.text(name))}
+    values = {kind: text if kind == "file" else _count(text, place) for kind, text in texts.items()}
+    found = {kind: value for kind, value in values.items() if value is not None}
+    for kind, text in texts.items():
+        if not found and text[0].isdigit():
+            raise BadFile(f"{place}: the {kind} '{text}' is not a number; write a plain number")
+    return found
+
+
 def _count(text: str, place: str) -> float | None:
-    """A step or an epoch. None for a row such as 'total'."""
+    """A step or an epoch."""
     if grouped := _GROUPED.fullmatch(text):
         if grouped[1] == "." and not grouped[2]:
             if text.endswith(".000"):
@@ -134,6 +225,7 @@ def _count(text: str, place: str) -> float | None:
         else:
             text = text.replace(grouped[1], "")
     try:
-        return float(text.replace(",", "."))
+        count = float(text.replace(",", "."))
     except ValueError:
         return None
+    return int(count) if count.is_integer() else count if math.isfinite(count) else None
