@@ -16,6 +16,7 @@ import ckptbuild
 from ckptbuild import progress
 from ckptbuild.engine.target import Context
 from ckptbuild.errors import Error
+from ckptbuild.rules.shell import Rendered
 
 _TAIL_LINES, _TAIL_BYTES = 20, 1 << 16
 _GRACE_SECONDS = 2.0
@@ -25,10 +26,14 @@ _alone = threading.Lock()
 
 def shell(context: Context, command: str) -> str:
     """Run a user's command in the project's folder. Returns the end of what it printed."""
+    assert isinstance(command, Rendered)
     bash = shutil.which("bash")
     if not bash:
         raise Error("commands need bash, which is not on the PATH; install it")
-    code, printed, log = _run(context, [bash, "-e", "-o", "pipefail", "-c", command])
+    with tempfile.TemporaryFile() as values:
+        values.write(command.stdin)
+        values.seek(0)
+        code, printed, log = _run(context, [bash, "-e", "-o", "pipefail", "-c", command], values)
     if code:
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         raise Error(f"the command {how}" + (log and f":{log}"))
@@ -58,12 +63,14 @@ def framework(context: Context, script: str, options: Mapping[str, Any], **reque
     return list(result.get("inputs", []))
 
 
-def _run(context: Context, arguments: Sequence[str]) -> tuple[int, str, str]:
+def _run(
+    context: Context, arguments: Sequence[str], stdin: IO[bytes] | int = subprocess.DEVNULL
+) -> tuple[int, str, str]:
     """The exit code, the end of stdout, and the end of both streams as lines to follow a message."""
     job = progress.current()
     with _turn(context), tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         child = subprocess.Popen(
-            arguments, cwd=context.root, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+            arguments, cwd=context.root, stdin=stdin, stdout=out, stderr=err, start_new_session=True
         )
         try:
             waiter = threading.Thread(target=child.wait)

@@ -1,19 +1,23 @@
-"""Shell commands with values put into them. A value is always one argument, whatever it holds."""
+"""Shell commands with values in them. Bash reads the values into an array, and the text only names its items."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ckptbuild.errors import Error
+from ckptbuild.rules.bash import SLOT, Slot, Syntax, slot
 
-_HERE = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?([^\s'"<>;&|()]+)""")
-# The places where quotes do not protect a value, and the characters that would act there.
-_EXPOSED = {
-    "<<": ("a here-document", re.compile(r"[^\w@%+=:,./ -]")),
-    "`": ("backticks", re.compile(r"[`\\]")),
-    "#": ("a comment", re.compile(r"\n")),
-}
+# On the script's first line, so that bash's line numbers hold. Arrays are never exported. In the C locale, a name that
+# ends in half a character does not take the NUL after it.
+_PRELUDE = (
+    "_ckptbuild=(); while LC_ALL=C IFS= read -rd '' _ckptbuild_; do _ckptbuild+=(\"$_ckptbuild_\"); done 2>/dev/null; "
+    "unset _ckptbuild_; exec </dev/null; "
+)
+
+_parse = lru_cache(maxsize=256)(Syntax)  # the commands of a matrix differ only in their values
 
 
 class Reference(NamedTuple):
@@ -25,74 +29,84 @@ class Reference(NamedTuple):
 Piece = str | Reference | list[str]  # shell text as typed, a reference, or the words of a variable
 
 
+class Rendered(str):
+    """The argument of `bash -c`. It reads the values from its standard input."""
+
+    stdin: bytes
+
+
 class Script(str):
-    """A command in pieces. As text it has its variables filled in, and its references as typed."""
+    """A command in pieces. As text it has its variables filled in and its references as typed, and is never run."""
 
     pieces: Sequence[Piece]
+    template: str  # the text, with a slot for each other piece, numbered by its place in `pieces`
 
     def __new__(cls, pieces: Sequence[Piece]) -> "Script":
-        shown = [f"${{{piece.name}}}" if isinstance(piece, Reference) else piece for piece in pieces]
-        script = super().__new__(cls, _join(shown, checked=False))
-        script.pieces = pieces
+        if any("\0" in word for piece in pieces for word in ([piece] if isinstance(piece, str) else piece)):
+            raise Error("a command holds a NUL character, which bash cannot take; remove it")
+        template = "".join(piece if isinstance(piece, str) else slot(index) for index, piece in enumerate(pieces))
+
+        def shown(match: re.Match[str]) -> str:
+            if isinstance(piece := pieces[int(match[1])], Reference):
+                return f"${{{piece.name}}}"
+            place = _parse(template).slots[int(match[1])]
+            quote = place.quote[-1] if place.quote in ("'", '"', "$'") else ""
+            return " ".join(piece) if place.in_document else quote + shlex.join(piece) + quote
+
+        script = super().__new__(cls, SLOT.sub(shown, template))
+        script.pieces, script.template = pieces, template
         return script
+
+    @property
+    def syntax(self) -> Syntax:
+        return _parse(self.template)
 
     def references(self) -> list[str]:
         return list(dict.fromkeys(piece.name for piece in self.pieces if isinstance(piece, Reference)))
 
-    def render(self, paths: Callable[[str], Sequence[str]]) -> str:
-        def words(name: str) -> list[str]:
-            return [f"./{path}" if path.startswith("-") else path for path in paths(name)]
+    def variables(self) -> list[str]:
+        """The shell variables that its own text reads, whether or not it also sets them."""
+        return sorted(self.syntax.variables)
 
-        return _join([words(piece.name) if isinstance(piece, Reference) else piece for piece in self.pieces])
+    def render(self, paths: Callable[[str], Sequence[str]]) -> Rendered:
+        from ckptbuild.rules.injection import Guard
+
+        values: dict[int, list[str]] = {}
+        for index, piece in enumerate(self.pieces):
+            if isinstance(piece, Reference):
+                values[index] = [f"./{path}" if path.startswith("-") else path for path in paths(piece.name)]
+            elif not isinstance(piece, str):
+                values[index] = piece
+        guard = Guard(self.template, self.syntax, values)
+        items: list[str] = []
+
+        def expansion(match: re.Match[str]) -> str:
+            index = int(match[1])
+            if fault := guard.fault(index):
+                piece, line = self.pieces[index], self.template.partition(match[0])[0].count("\n") + 1
+                name = f"a path in ${{{piece.name}}}" if isinstance(piece, Reference) else "a variable's value"
+                raise Error(f"line {line} of the command: {name} {fault}")
+            place, words = self.syntax.slots[index], values[index]
+            if index in guard.literal:
+                return " ".join(words)
+            if index in guard.code or place.quote in ("<<", "(("):
+                words = [" ".join(words)]
+            which = f"[{len(items)}]" if len(words) == 1 else f"[@]:{len(items)}:{len(words)}"
+            items.extend(words)
+            return _quoted(f"${{_ckptbuild{which}}}", place)
+
+        text = self.template
+        for start, stop, replacement in sorted(self.syntax.edits, reverse=True):
+            text = text[:start] + replacement + text[stop:]
+        rendered = Rendered(_PRELUDE + SLOT.sub(expansion, text))
+        rendered.stdin = b"".join(os.fsencode(item) + b"\0" for item in items)
+        return rendered
 
 
-def _join(pieces: Sequence[str | list[str]], *, checked: bool = True) -> str:
-    text = ""
-    for piece in pieces:
-        if isinstance(piece, str):
-            text += piece
-            continue
-        nest, value = _open_at_end(text), " ".join(piece)
-        for place, acting in (_EXPOSED[opener] for opener in nest if checked and opener in _EXPOSED):
-            if acting.search(value):
-                raise Error(
-                    f"{value!r} cannot be quoted inside {place}; set a shell variable to it first, and use that"
-                )
-        quote = nest[-1] if nest[-1] in ("'", '"') else ""  # step out of any that the user has opened, and back in
-        text += value if nest[-1] == "<<" else quote + " ".join(map(shlex.quote, piece)) + quote
-    return text
-
-
-def _open_at_end(text: str) -> list[str]:
-    """The quotes, brackets, comment or here-document that are open at the end of some shell text, outermost first."""
-    nest = [""]
-    delimiters: list[str] = []  # of the here-documents that begin on the next line
-    resume = 0
-    for index, character in enumerate(text):
-        if index < resume:
-            continue
-        if nest[-1] == "#" and character == "\n":
-            nest.pop()
-        inside = nest[-1]
-        if inside in ("'", "#"):
-            if character == inside == "'":
-                nest.pop()
-        elif character == "\\":
-            resume = index + 2
-        elif character == {"(": ")", '"': '"', "`": "`"}.get(inside):
-            nest.pop()
-        elif character == "`" or (character == "(" and (inside != '"' or text[index - 1] == "$")):
-            nest.append(character)
-        elif inside == '"':
-            pass
-        elif character in "'\"" or (character == "#" and not text[index - 1 : index].strip()):
-            nest.append(character)
-        elif (here := _HERE.match(text, index)) and nest[-2:] != ["(", "("]:  # in arithmetic it is a shift
-            delimiters.append(here[1])
-        elif character == "\n":
-            resume = index + 1
-            while delimiters:
-                if not (end := re.compile(rf"^\t*{re.escape(delimiters.pop(0))}\n", re.M).search(text, resume)):
-                    return [*nest, "<<"]
-                resume = end.end()
-    return nest
+def _quoted(expansion: str, place: Slot) -> str:
+    """Step out of any quotes that the user has opened, and back in."""
+    # A backslash before the value stays where it is in quotes, and elsewhere becomes a line break that joins nothing.
+    before = "" if not place.escaped else "\\" if place.quote else "\n"
+    if place.quote in ("<<", "(("):
+        return before + expansion
+    return f'{before}{place.quote[-1:]}"{expansion}"{place.quote}'
