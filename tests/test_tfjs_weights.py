@@ -135,7 +135,10 @@ def test_what_cannot_be_quantised_stays_float32(project, form):
         "large": np.array([1, 65520] if form == "float16" else [-3.40282e38, 3.40282e38], "f4"),
     }
     fields, said = export(
-        project, kept | {"fine": np.array([1, 65504], "f4"), "empty": np.zeros((0, 2), "f4")}, form, "nonfinite: allow"
+        project,
+        kept | {"fine": np.array([1, 65504], "f4"), "empty": np.zeros((0, 2), "f4")},
+        form,
+        ", nonfinite: allow",
     )
     assert [name for name in fields if "quantization" in fields[name]] == ["fine"]
     assert "kept as float32" in said and all(name in said for name in kept)
