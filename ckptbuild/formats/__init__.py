@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 FORMATS = {
     "torch": "pytorch",
     "safetensors": "safetensors",
+    "parts": "parts",
     "huggingface": "huggingface",
     "tf_checkpoint": "tensorflow",
     "saved_model": "savedmodel",
@@ -80,8 +81,8 @@ def identify(entry: Entry) -> str:
 
 
 def read(entry: Entry) -> "Checkpoint":
-    """Open a checkpoint of any format."""
-    name = identify(entry)
+    """Open a checkpoint of any format. A folder that no format recognises is taken for the parts of one."""
+    name = identify(entry) or ("parts" if entry.is_folder() else "")
     if not name:
         fact = "not a checkpoint in any format that ckptbuild reads" if entry.exists() else "no such file or folder"
         raise BadFile(f"{entry}: {fact}; check the path")

@@ -1,6 +1,6 @@
 """A checkpoint: named tensors with their roles, and what its format needs to write it again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
@@ -45,6 +45,7 @@ class Checkpoint:
     structure: str = ""  # a digest of all that `native` brings to an output
     values: Mapping[Any, Any] = field(default_factory=dict)  # nested dicts, lists, numbers, text and scalar tensors
     files: Mapping[str, Tensor] = field(default_factory=dict)  # side files that travel with the model, as bytes
+    notices: Sequence[str] = ()  # about the rest of its folder, for an output that is a folder too
     suffix: str = ""  # of an output in this format; none for a folder
     written_as: str = ""  # the format of its average, where that is another
     has_optimizer: bool = True  # False once dropped: a writer then leaves out the optimizer's other state too

@@ -1,16 +1,21 @@
 """Hugging Face folders: safetensors or PyTorch shards, perhaps an index of them, and the config and tokenizer.
 
 A sentence-transformers model has further weights in the folders of its stages. They are named `2_Dense/linear.bias`.
+
+A variant goes before the last suffix: `model.fp16.safetensors`, `model.safetensors.index.fp16.json`. A folder stands
+for the weights with no variant, as it does for `from_pretrained`, or else for its only variant. An index that is named
+outright stands for its folder, with the shards that it lists.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptbuild import formats
-from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.formats.huggingface.side_files import as_file, is_adapter, parsed, side_files, with_dtype
+from ckptbuild.errors import BadFile, Unfinished, listing
+from ckptbuild.formats.huggingface import side_files
+from ckptbuild.formats.huggingface.side_files import as_file, is_adapter, is_diffusers, parsed, with_dtype
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint, Item
@@ -18,15 +23,18 @@ from ckptbuild.tensors.layout import Laid, Layout
 from ckptbuild.tensors.tensor import Tensor
 
 # In the order in which transformers looks for them.
-_WEIGHTS = [
-    name + index
-    for name in (
-        *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
-        *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
-    )
-    for index in ("", ".index.json")
-]
-_SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
+_BASES = (
+    *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+)
+_STEMS = "|".join(dict.fromkeys(base.partition(".")[0] for base in _BASES))
+_WHOLE = re.compile(rf"(?P<stem>{_STEMS})(\.(?P<variant>[^/]+))?\.(?P<suffix>safetensors|bin)")
+# Older releases of diffusers put the variant before `index`.
+_INDEX = re.compile(r"(?P<stem>.+)\.(?P<suffix>safetensors|bin)(\.(?P<old>[^.]+))?\.index(\.(?P<variant>.+))?\.json")
+_SHARD = re.compile(rf".+-\d+-of-\d+(\.[^.]+)?\.safetensors|({_STEMS})(\..+)?-\d+-of-\d+(\.[^.]+)?\.bin")
+# A word or a precision. Any other number may be a step.
+_VARIANT = re.compile(r"[a-z_-]*((fp|bf|float|int)\d+\w*)?", re.IGNORECASE)
+_OTHER_FRAMEWORKS = re.compile(r"(tf|flax|rust|diffusion_flax)_model([.-].*)?\.(h5|msgpack|ot|index\.json)")
 _FURTHER = re.compile(r"model_[1-9]\.safetensors|pytorch_model_[1-9]\.bin")  # Accelerate's models after the first
 _SHARD_SIZE = 5 * 10**9
 
@@ -37,22 +45,77 @@ class _Native(NamedTuple):
     metadata: dict[str, Any]
 
 
+class _Weights(NamedTuple):
+    """A file of weights or an index of them. These sort in the order of preference."""
+
+    rank: int
+    indexed: bool
+    name: str
+    variant: str
+
+
+def is_shard(name: str) -> bool:
+    """Whether a file of this name holds only a part of a model."""
+    return _SHARD.fullmatch(name) is not None
+
+
+def _weights(name: str) -> _Weights | None:
+    if is_shard(name) or not (found := _INDEX.fullmatch(name) or _WHOLE.fullmatch(name)):
+        return None
+    base, indexed = f"{found['stem']}.{found['suffix']}", found.re is _INDEX
+    if base not in _BASES and not (indexed and found["suffix"] == "safetensors"):
+        return None
+    variant = found["variant"] or found.groupdict().get("old") or ""
+    return _Weights((*_BASES, base).index(base), indexed, name, variant)
+
+
+def _offered(names: Sequence[str]) -> list[_Weights]:
+    """`model.best.safetensors` is a variant only beside a config, and not beside a `model.100.safetensors`."""
+    found = sorted(filter(None, map(_weights, names)))
+    doubtful = [weights for weights in found if weights.variant and not weights.indexed]
+    if "config.json" in names and all(_VARIANT.fullmatch(weights.variant) for weights in doubtful):
+        return found
+    return [weights for weights in found if weights not in doubtful]
+
+
+def _main(folder: Entry, names: Sequence[str]) -> _Weights:
+    offered = _offered(names)
+    if not offered:
+        raise Unfinished(f"{folder}: it has shards but no index of them; copy it again, or leave it out")
+    offered = [weights for weights in offered if not weights.variant] or offered
+    first = offered[0]
+    if first.variant or first.rank == len(_BASES):
+        rivals = [w.name for w in offered if w is first or w.variant != first.variant or w.rank == len(_BASES)]
+        if len(rivals) > 1:
+            raise BadFile(
+                f"{folder}: it has several variants and no default, {listing(rivals)}; "
+                f"name one by its file, such as {folder / first.name}"
+            )
+    return first
+
+
 def recognise(entry: Entry, head: bytes) -> bool:
-    return any(name in _WEIGHTS or _SHARD.fullmatch(name) for name in entry.names())
+    if head:
+        return (weights := _weights(entry.name)) is not None and weights.indexed
+    names = entry.names()
+    return bool(_offered(names)) or any(map(is_shard, names))
 
 
 def read(entry: Entry) -> Checkpoint:
+    label, named = entry.label, _weights(entry.name) if entry.is_file() else None
+    entry = entry.parent if named else entry
     names = entry.names()
-    main = next((name for name in _WEIGHTS if name in names), None)
-    if main is None:
-        raise Unfinished(f"{entry}: it has shards but no index of them; copy it again, or leave it out")
-    index = (entry / main).json() if main.endswith(".json") else {}
-    shards = {name: _shard(entry / name) for name in (_listed(index) if main.endswith(".json") else [main])}
+    chosen = named or _main(entry, names)
+    main = chosen.name
+    index = (entry / main).json() if chosen.indexed else {}
+    shards = {name: _shard(entry / name) for name in (_listed(index) if chosen.indexed else [main])}
     shards |= {name: _shard(entry / name) for name in names if _FURTHER.fullmatch(name) and name not in shards}
-    files = side_files(entry)
-    for name in [name for name in files if name.rpartition("/")[2] in _WEIGHTS]:
-        shards[name] = _shard(entry / name)
-        del files[name]
+    weights = {key: item.tensor for shard in shards.values() for key, item in shard.items.items()}
+    files, notices = side_files.side_files(entry, [n for n in names if n not in shards and _is_beside(n)], weights)
+    others = [w for w in filter(None, map(_weights, names)) if w.variant != chosen.variant and w.name not in shards]
+    if others and not named:
+        notices.append(f"{main} is the model, so these variants are left out: {listing(w.name for w in others)}")
+    shards |= {name: _shard(entry / name) for name in _take_stages(entry, files)}
     items: dict[str, Item] = {}
     for name, shard in shards.items():
         stage = _stage(name)
@@ -67,7 +130,27 @@ def read(entry: Entry) -> Checkpoint:
         raise BadFile(f"{entry}: it holds only the placeholders of DeepSpeed ZeRO-3; gather them with zero_to_fp32.py")
     native = _Native(shards, main if index else "", dict(index.get("metadata", {})))
     structure = [native.index_name, native.metadata, [(name, s.structure, list(s.items)) for name, s in shards.items()]]
-    return Checkpoint(entry.label, "huggingface", items, native, digests.of_value(structure), files=files)
+    return Checkpoint(label, "huggingface", items, native, digests.of_value(structure), files=files, notices=notices)
+
+
+def _is_beside(name: str) -> bool:
+    """Whether it is neither the model's weights in some form, nor the trainer's."""
+    trainers = side_files.is_trainer_state(name) or side_files.is_resume_copy(name)
+    return not (trainers or _weights(name) or is_shard(name) or _OTHER_FRAMEWORKS.fullmatch(name))
+
+
+def _take_stages(folder: Entry, files: dict[str, Tensor]) -> list[str]:
+    """Remove the stages' weights from the side files, and give those that are loaded."""
+    stages: dict[str, list[str]] = {}
+    for name in list(files):
+        stage, _, inner = name.rpartition("/")
+        if stage and (_weights(inner) or is_shard(inner)):
+            stages.setdefault(stage, ["config.json"]).append(inner)
+            del files[name]
+    mains = {stage: _main(folder / stage, names) for stage, names in stages.items()}
+    if sharded := [stage for stage, main in mains.items() if main.indexed]:
+        raise BadFile(f"{folder / sharded[0]}: this stage is in shards; save it again with a larger max_shard_size")
+    return [f"{stage}/{main.name}" for stage, main in mains.items()]
 
 
 def _listed(index: Any) -> list[str]:
@@ -95,6 +178,7 @@ def _shard(entry: Entry) -> Checkpoint:
 
 
 def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+    side_files.report(checkpoint)
     native = checkpoint.native or _shard_anew(checkpoint, options.get("shard_size", _SHARD_SIZE))
     laid: list[Laid] = []
     weight_map: dict[str, str] = {}
@@ -119,8 +203,8 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
 def _shard_anew(checkpoint: Checkpoint, limit: int) -> _Native:
     """Fill safetensors shards in order. PEFT loads only an adapter that is in one file."""
     adapter, config = is_adapter(checkpoint), parsed(checkpoint.files, "config.json")
-    stem = "adapter_model" if adapter else "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
-    folders = set(map(_stage, checkpoint.files))
+    stem = "adapter_model" if adapter else "diffusion_pytorch_model" if is_diffusers(config) else "model"
+    folders = {_stage(name) for name in checkpoint.files if side_files.STAGE.match(name)}
     stages: dict[str, dict[str, Item]] = {}
     groups: list[dict[str, Item]] = [{}]
     room = limit

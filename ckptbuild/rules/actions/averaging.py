@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ckptbuild import formats, progress
 from ckptbuild.errors import Error
+from ckptbuild.formats import parts
 from ckptbuild.formats.huggingface import lora
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.rules import weights
@@ -70,6 +71,12 @@ class Averaging(Work):
         for pattern in policy.copy:
             if not any(names.matches([pattern], key, item.name, item.alias) for key, item in inputs[-1].items.items()):
                 progress.notice(f"'copy' has the pattern '{pattern}', which matches no tensor")
+        for part in parts.components(inputs[-1]):
+            if not self.one_run and lora.is_factored(part.checkpoint):
+                raise Error(
+                    f"{inputs[-1].label}: '{part.place}' is an adapter, and those of different runs are joined, not "
+                    f"averaged; name their own folders, such as {part.checkpoint.label}"
+                )
         if self.one_run or not lora.is_factored(inputs[-1]):
             terms = average.terms(inputs, policy)
             if not self.one_run:

@@ -75,7 +75,7 @@ def _shares(work: Work, checkpoints: Sequence[Checkpoint]) -> Sequence[list[str]
     if work.format != "huggingface":
         return [None]
     names = [file.name for file in work.lay_out(checkpoints) if isinstance(file, Laid)]
-    shards = [[name] for name in names if "/" not in name and name.endswith((".safetensors", ".bin"))]
+    shards = [[name] for name in names if "/" not in name and name.endswith((".safetensors", ".bin"))] or [[]]
     shards[0] += (name for name in names if [name] not in shards and name not in shards[0])
     return shards
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ckptbuild import formats, progress
 from ckptbuild.errors import Error, listing
+from ckptbuild.formats import parts
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.base import listed
 from ckptbuild.tensors import names
@@ -35,9 +36,13 @@ class Exporting(Work):
         keys: list[str] | None = formats.module_of(self.format).structural_keys(checkpoint, chosen)
         return keys
 
+    def _keys(self, checkpoint: Checkpoint, keys: Sequence[str]) -> Sequence[str]:
+        """A folder has room for every part of a checkpoint, so there none need be chosen."""
+        return keys or (names.groups(checkpoint) if self.format == "huggingface" and parts.is_tree(checkpoint) else [])
+
     def _chosen(self, checkpoint: Checkpoint, keys: Sequence[str]) -> dict[str, Item]:
         """The items to export, under their own keys."""
-        options = self.options
+        options, keys = self.options, self._keys(checkpoint, keys)
         checkpoint = names.with_key(checkpoint, keys) if keys else names.the_model(checkpoint)
         groups = names.groups(checkpoint)
         roles = (Role.WEIGHT, Role.OPTIMIZER) if options.get("optimizer") == "keep" else (Role.WEIGHT,)
@@ -82,8 +87,11 @@ class Exporting(Work):
                 checkpoint.label, chosen, dtype, allow_nan=options.get("nonfinite") == "allow"
             ).items()
         }
-        if not self.keys[0] and (beside := names.beside_the_model(checkpoint)):
+        beside = [key for key in names.beside_the_model(checkpoint) if key not in self._keys(checkpoint, [])]
+        if beside and not self.keys[0]:
             progress.notice(f"not part of the model, so left out: {listing(beside)}; 'key' can name them")
+        if self.format == "huggingface" and checkpoint.format == "parts":
+            return parts.export(checkpoint, items, options, keyed=bool(self.keys[0]))
         structural = self._structural(checkpoint, items)
         if structural is None:
             return flat(checkpoint, items, self.format, options)
@@ -95,8 +103,9 @@ class Exporting(Work):
 
 
 def flat(checkpoint: Checkpoint, items: Mapping[str, Item], name: str, options: Mapping[str, Any]) -> Layout:
-    files = checkpoint.files if name == "huggingface" and checkpoint.format == name else {}
-    bare = Checkpoint(checkpoint.label, "", names.by_name(checkpoint.label, items.items()), files=files)
+    bare = Checkpoint(checkpoint.label, "", names.by_name(checkpoint.label, items.items()))
+    if name == "huggingface" and checkpoint.format == name:
+        bare = replace(bare, files=checkpoint.files, notices=checkpoint.notices)
     return formats.layout(name, bare, options)
 
 

@@ -1,0 +1,323 @@
+"""A folder whose files and folders are the components of one checkpoint: a diffusers pipeline, `unet` and `unet_ema`.
+
+Each component is read and written by its own format. Its state dict is named after its path, without the suffix:
+`unet`, `generator`, `actor/model`. Its tensors that are in no state dict are named as in `generator:rng_state`.
+
+A run looks just the same, so only a pipeline is recognised. The caller says when any other folder is one checkpoint.
+"""
+
+import posixpath
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ckptbuild import formats, limits, progress
+from ckptbuild.errors import BadFile, Unfinished, listing
+from ckptbuild.formats import huggingface
+from ckptbuild.formats.huggingface import side_files
+from ckptbuild.storage import digests
+from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors import names
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
+from ckptbuild.tensors.layout import Cut, Laid, Layout, Made
+from ckptbuild.tensors.sources import Stored
+from ckptbuild.tensors.tensor import Tensor
+
+_PIPELINE = "model_index.json"
+_SUFFIXES = (*formats.SUFFIXES, ".ckpt", ".h5", ".keras")
+_DEPTH = 4
+
+
+class Component(NamedTuple):
+    place: str  # its path in the folder
+    name: str  # what `key` calls it
+    checkpoint: Checkpoint
+    is_folder: bool
+
+    def key(self, inner: str) -> str:
+        return f"{self.place}/{inner}"
+
+
+def recognise(entry: Entry, head: bytes) -> bool:
+    if not (entry.is_folder() and (entry / _PIPELINE).is_file()):
+        return False
+    return not huggingface.recognise(entry, head) or bool(_listed(entry))
+
+
+def _listed(folder: Entry) -> list[str]:
+    """The folders that a pipeline's index names."""
+    index = (folder / _PIPELINE).json() if _PIPELINE in folder.names() else {}
+    return [name for name in folder.names() if isinstance(index, dict) and isinstance(index.get(name), list)]
+
+
+def read(entry: Entry) -> Checkpoint:
+    tree = _Tree()
+    tree.gather(entry, "")
+    if not any(checkpoint.weights() for checkpoint, _ in tree.found.values()):
+        raise BadFile(f"{entry}: this folder holds no checkpoint; check the path")
+    components = [
+        Component(place, name, *tree.found[place]) for place, name in zip(tree.found, _names(tree.found), strict=True)
+    ]
+    items: dict[str, Item] = {}
+    files, notices = dict(tree.files), list(tree.notices)
+    for component in components:
+        items |= _items(component)
+        files |= {component.key(name): file for name, file in component.checkpoint.files.items()}
+        notices += (f"{component.place}: {text}" for text in component.checkpoint.notices)
+    structure = digests.of_value([(c.place, c.checkpoint.format, c.checkpoint.structure) for c in components])
+    values = _merged({c.name: c.checkpoint.values for c in components} | tree.values)
+    return Checkpoint(entry.label, "parts", items, components, structure, values, files, notices=notices)
+
+
+class _Tree:
+    """Sorts a folder's contents into components and side files."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, tuple[Checkpoint, bool]] = {}  # by place, with whether it is a folder
+        self.files: dict[str, Tensor] = {}
+        self.notices: list[str] = []
+        self.values: dict[str, Mapping[Any, Any]] = {}  # of the files that hold only numbers
+
+    def gather(self, folder: Entry, prefix: str) -> None:
+        every = [name for name in folder.names() if not side_files.is_clutter(name) or _is_model(folder / name)]
+        candidates = _listed(folder) or every
+        kinds = {name: _kind(folder / name) for name in candidates}
+        # As in a Hugging Face folder, the state of that trainer stays behind.
+        has_model = "huggingface" in kinds.values()
+        if has_model or _PIPELINE in every or "trainer_state.json" in every or "random_states_0.pkl" in every:
+            every = [
+                n for n in every if not (side_files.is_trainer_state(n) or (has_model and side_files.is_resume_copy(n)))
+            ]
+        rest, prefixes = [], []
+        for name in every:
+            child, kind = folder / name, kinds.get(name)
+            if kind and kind != "parts":
+                place = self.add(child, prefix + name).removeprefix(prefix)
+                prefixes += [f"{place}."] * (place != name)
+            elif name in kinds and _holds_checkpoint(child, _DEPTH - prefix.count("/")):
+                self.gather(child, f"{prefix}{name}/")
+            else:
+                if name in kinds:
+                    _check_begun(child, in_pipeline=_PIPELINE in every)
+                rest.append(name)
+        rest = [name for name in rest if not name.startswith(tuple(prefixes))]
+        weights = {i.name: i.tensor for checkpoint, _ in self.found.values() for i in checkpoint.weights().values()}
+        files, notices = side_files.side_files(folder, rest, weights, prefix)
+        self.files |= files
+        self.notices += notices
+
+    def add(self, entry: Entry, place: str) -> str:
+        checkpoint = formats.read(entry)
+        if entry.is_file() and not checkpoint.suffix:  # one of several files that share a prefix
+            place = posixpath.splitext(place)[0] if place.endswith(".index") else place
+        elif entry.is_file() and not _has_weights(checkpoint, entry.name):
+            if any(item.role is Role.OPTIMIZER for item in checkpoint.items.values()):
+                other = {key: item._replace(role=Role.OTHER) for key, item in checkpoint.weights().items()}
+                checkpoint = checkpoint.with_items({**checkpoint.items, **other})
+            else:
+                self.files[place], self.values[place] = Stored.whole(entry.open()), checkpoint.values
+                if any(item.tensor.dtype.floating for item in checkpoint.items.values()):
+                    self.notices.append(f"{place} holds no weights, so it is carried along unchanged")
+                return place
+        self.found[place] = checkpoint, entry.is_folder()
+        if sum(len(found.items) for found, _ in self.found.values()) > limits.TENSORS:
+            raise limits.Exceeded(limits.TENSORS, "tensors")
+        return place
+
+
+def _kind(entry: Entry) -> str:
+    return "" if side_files.CONVERTED.fullmatch(entry.name) or not entry.exists() else formats.identify(entry)
+
+
+def _is_model(entry: Entry) -> bool:
+    """For a folder that is only named like a log."""
+    return entry.name.isidentifier() and entry.afresh().is_folder() and bool(_kind(entry.afresh()))
+
+
+def _holds_checkpoint(folder: Entry, depth: int) -> bool:
+    children = (folder / name for name in folder.names()[: limits.SIDE_FILES] if not side_files.is_clutter(name))
+    return depth > 0 and any(_kind(child) or _holds_checkpoint(child, depth - 1) for child in children)
+
+
+def _check_begun(entry: Entry, *, in_pipeline: bool) -> None:
+    """Refuse a component that is too short to be recognised, or has only its config so far."""
+    if entry.is_file() and entry.name.endswith(_SUFFIXES):
+        file = entry.open()
+        if entry.name.endswith(".safetensors") or (
+            file.size < 128 and b"PK\3\4".startswith(file.read(0, min(file.size, 4)))
+        ):
+            raise Unfinished(f"{entry}: truncated: it is all but empty; copy it again, or leave it out")
+    inside = [name for name in entry.names() if not side_files.is_clutter(name)]
+    if converted := [name for name in inside if in_pipeline and side_files.CONVERTED.fullmatch(name)]:
+        raise BadFile(f"{entry}: its weights are only in {converted[0]}; use the pipeline that it was converted from")
+    if "config.json" in inside and set(inside) <= {"config.json", "generation_config.json"}:
+        config = (entry / "config.json").json()
+        if isinstance(config, dict) and (side_files.is_diffusers(config) or "architectures" in config):
+            raise Unfinished(f"{entry}: it has a config but no weights; copy it again, or leave it out")
+
+
+def _has_weights(checkpoint: Checkpoint, name: str) -> bool:
+    """Unlike a file of counters, scores or RNG state."""
+    tensors = (item.tensor for item in checkpoint.weights().values())
+    return not side_files.is_trainer_state(name) and any(
+        len(t.shape) > (t.dtype.kind in ("int", "bool")) for t in tensors
+    )
+
+
+def _names(found: Mapping[str, tuple[Checkpoint, bool]]) -> list[str]:
+    """A name has no dots, since `model` as a key would take `model.ema` too. It keeps its suffix only to be unique."""
+    short = [
+        (place if folder else posixpath.splitext(place)[0]).replace(".", "_") for place, (_, folder) in found.items()
+    ]
+    counts = Counter(short)
+    result = [name if counts[name] == 1 else place.replace(".", "_") for name, place in zip(short, found, strict=True)]
+    if len(set(result)) < len(result):
+        raise ValueError(f"the names of its parts are too alike to tell apart: {listing(found)}")
+    return result
+
+
+def _items(component: Component) -> dict[str, Item]:
+    single = len(names.groups(component.checkpoint)) == 1
+    items = {}
+    for key, item in component.checkpoint.items.items():
+        if item.role is Role.WEIGHT and not item.loose:
+            item = item._replace(
+                group=f"{component.name}.{item.group}" if item.group and not single else component.name
+            )
+        else:
+            item = item._replace(name=f"{component.name}:{names.full_name(item)}", group="")
+        items[component.key(key)] = item
+    return items
+
+
+def _merged(values: Mapping[str, Mapping[Any, Any]]) -> dict[Any, Any]:
+    """A value on which the components disagree is none of the whole's, so it goes under each one's name."""
+    claims: dict[Any, dict[str, Any]] = {}
+    for name, own in values.items():
+        for key, value in own.items():
+            claims.setdefault(key, {})[name] = value
+    merged, apart = {}, dict[str, dict[Any, Any]]()
+    for key, claim in claims.items():
+        first, *others = claim.values()
+        if all(_plain(other) == _plain(first) is not None for other in others):
+            merged[key] = first
+        else:
+            for name, value in claim.items():
+                apart.setdefault(name, {})[key] = value
+    return apart | merged
+
+
+def _plain(value: Any) -> str | None:
+    value = value.number() if hasattr(value, "number") else value
+    return str(value) if isinstance(value, int | float | str) else None
+
+
+def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+    result: list[Laid | Cut | Made] = []
+    for component in checkpoint.native:
+        own = component.checkpoint
+        items = {
+            key: item._replace(tensor=checkpoint.items[component.key(key)].tensor)
+            for key, item in own.items.items()
+            if component.key(key) in checkpoint.items
+        }
+        if not own.weights() and not checkpoint.has_optimizer:
+            continue
+        if own.weights() and all(checkpoint.items[component.key(k)].role is Role.OTHER for k in own.weights()):
+            progress.notice(f"'key' does not name {component.place}, so it is taken from the newest")
+        own = replace(own, items=items, files=_files_of(checkpoint, component), notices=())
+        own = replace(own, has_optimizer=checkpoint.has_optimizer)
+        cast = any(item.tensor.dtype.name == options.get("dtype") for item in own.weights().values())
+        settings = {**options, "dtype": options["dtype"] if cast else None}
+        if own.written_as:
+            result += _as_file(component, {key: checkpoint.items[component.key(key)] for key in own.weights()})
+        elif component.is_folder or own.suffix:
+            result += _moved(formats.layout(own.format, own, settings), component.place)
+        else:
+            folder, prefix = posixpath.split(component.place)
+            result += _moved(formats.layout(own.format, own, settings | {"prefix": prefix}), folder)
+    return _with_side_files(checkpoint, result)
+
+
+def components(checkpoint: Checkpoint) -> Sequence[Component]:
+    """None, for a checkpoint of any other format."""
+    return checkpoint.native if checkpoint.format == "parts" else []
+
+
+def is_tree(checkpoint: Checkpoint) -> bool:
+    """Whether its export to a folder has a place for each component."""
+    models = sum(bool(component.checkpoint.weights()) for component in components(checkpoint))
+    return models > (0 if _PIPELINE in checkpoint.files else 1)
+
+
+def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Mapping[str, Any], *, keyed: bool) -> Layout:
+    """A folder of safetensors files: the same tree, or the model folder of the one component that is chosen."""
+    chosen = {
+        index: own
+        for index, component in enumerate(checkpoint.native)
+        if (own := {key: items[key] for key in map(component.key, component.checkpoint.items) if key in items})
+    }
+    if len(chosen) == 1 and (keyed or not is_tree(checkpoint)):
+        component = checkpoint.native[min(chosen)]
+        shared = {} if _PIPELINE in checkpoint.files else _side_files(checkpoint)
+        files = {name: file for name, file in shared.items() if not name.endswith(_SUFFIXES)}
+        files |= _files_of(checkpoint, component) if component.checkpoint.format == "huggingface" else {}
+        bare = Checkpoint(checkpoint.label, "", names.by_name(checkpoint.label, items.items()), files=files)
+        return formats.layout("huggingface", replace(bare, notices=checkpoint.notices), options)
+    result: list[Laid | Cut | Made] = []
+    files = _side_files(checkpoint)
+    for index, own in chosen.items():
+        component = checkpoint.native[index]
+        if component.checkpoint.format == "huggingface":
+            bare = Checkpoint(checkpoint.label, "", _unprefixed(component, own), files=_files_of(checkpoint, component))
+            result += _moved(formats.layout("huggingface", bare, options), component.place)
+            files |= {component.key(name): file for name, file in bare.files.items()}
+        else:
+            result += _as_file(component, own, named=True)
+    return _with_side_files(replace(checkpoint, files=files), result)
+
+
+def _unprefixed(component: Component, items: Mapping[str, Item]) -> dict[str, Item]:
+    """Items that go by their full names, under those that they have in the component."""
+    own = ((key, item._replace(name=item.name.removeprefix(f"{component.name}."))) for key, item in items.items())
+    return names.by_name(component.checkpoint.label, own)
+
+
+def _as_file(component: Component, items: Mapping[str, Item], *, named: bool = False) -> Layout:
+    """Its weights as one safetensors file, in place of a file or folder of another format."""
+    if not named:
+        items = {key: item._replace(name=names.full_name(item)) for key, item in items.items()}
+    bare = Checkpoint(component.checkpoint.label, "", _unprefixed(component, items))
+    return _moved(formats.layout("safetensors", bare, {}), f"{component.name}.safetensors") if items else []
+
+
+def _files_of(checkpoint: Checkpoint, component: Component) -> dict[str, Tensor]:
+    return {name: checkpoint.files[component.key(name)] for name in component.checkpoint.files}
+
+
+def _side_files(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Those that belong to no component."""
+    inner = {c.key(name) for c in checkpoint.native for name in c.checkpoint.files}
+    return {name: file for name, file in checkpoint.files.items() if name not in inner}
+
+
+def _with_side_files(checkpoint: Checkpoint, written: Layout) -> Layout:
+    """Where a writer makes a file of its own, such as TensorFlow's `checkpoint`, that one stands."""
+    files = {file.names[0] if isinstance(file, Cut) else file.name: file for file in written}
+    carried = {name: file for name, file in _side_files(checkpoint).items() if name not in files}
+    inner = {name: file for name, file in checkpoint.files.items() if name in files}
+    side_files.report(replace(checkpoint, files=carried | inner))
+    return [*files.values(), *(Laid(name, [file]) for name, file in carried.items())]
+
+
+def _moved(files: Layout, place: str) -> Sequence[Laid | Cut | Made]:
+    def moved(name: str) -> str:
+        return "/".join(filter(None, (place, name)))
+
+    return [
+        file._replace(names=[moved(name) for name in file.names])
+        if isinstance(file, Cut)
+        else file._replace(name=moved(file.name))
+        for file in files
+    ]
