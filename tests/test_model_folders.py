@@ -96,6 +96,11 @@ def test_files_with_unknown_names_are_carried_and_the_lock_lists_them(project, m
     assert project.states() == {"mean": "built"}
 
 
+def test_weights_in_a_format_that_is_not_known_are_never_carried_in_silence(project, model):
+    project.write("a/ct2/model.bin", "numbers")
+    assert average(project, "a")["notices"] == ["may hold tensors, but carried along unchanged: ct2"]
+
+
 def test_logs_cards_and_the_trainers_files_stay_behind(project, model):
     names = [".env", ".git/HEAD", "README.md", "train.log", "slurm-12.out", "all_results.json", "trainer_log.jsonl"]
     names += ["logs/x", "board/a/events.out.tfevents.1", "wandb/debug", "optimizer.pt", "rng_state_3.pth", "latest"]

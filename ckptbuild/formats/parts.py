@@ -241,7 +241,7 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
 
 
 def components(checkpoint: Checkpoint) -> Sequence[Component]:
-    """None, for a checkpoint of any other format."""
+    """A checkpoint of any other format has none."""
     return checkpoint.native if checkpoint.format == "parts" else []
 
 

@@ -42,7 +42,7 @@ _TRAINER_STATE = re.compile(
 _RESUME_COPY = re.compile(r"pytorch_model_fsdp(_\d+)?(\.bin)?|global_step\d+")  # the weights again, for the trainer
 _NUMBERED = re.compile(r"(.*[._-])?(checkpoint|ckpt|step|epoch|iter)[_=-]?\d+(\.(?!py$)\w+)?")
 _TEXT = (".json", ".txt", ".py", ".jinja", ".md", ".yaml", ".yml")
-_ARRAYS = (".npy", ".pkl", ".pickle")
+_ARRAYS = (".npy", ".pkl", ".pickle", ".bin", ".pb", ".pt", ".pth", ".ckpt", ".pdparams", ".nemo", ".tar")
 _DEPTH = 8
 _SMALL_TABLE = 1 << 20  # values
 
