@@ -17,6 +17,7 @@ METRIC_NAME = 1000  # characters of a tag, or of a dotted name in JSON Lines
 MANIFEST_BYTES = 16 << 20
 EXPANDED_MANIFEST_BYTES = 64 << 20  # what variables and matrices add to it
 MANIFEST_NODES = 1_000_000  # values, once aliases are expanded
+SCRIPT_BYTES = 16 << 20  # of a script, that are read to find what it runs and imports
 MATRIX = 10_000  # targets from one matrix
 
 

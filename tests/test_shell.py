@@ -39,7 +39,7 @@ WRAPPERS = [
     "(# it's\n¶\n)",
     "{ ¶\n}",
     'printf %s "$( ¶\n)"',
-    "cat <(¶\n)",
+    "cat <( ¶\n)",
     "f() { ¶\n}\nf",
     "if true; then ¶\nfi",
     'printf %s "$(case a in b) ;; a) ¶\n;; esac)"',
@@ -204,6 +204,7 @@ def test_a_refusal_gives_the_line_and_a_remedy_but_not_the_value(template):
     [
         ("a § \"§\" '§'", "a 'x y' z \"\"'x y' z\"\" '''x y' z''"),
         ('"$(a §)" `a §` # §', "\"$(a 'x y' z)\" `a 'x y' z` # 'x y' z"),
+        ('"${a:-§}" ${a:-§}', "\"${a:-\"'x y' z\"}\" ${a:-'x y' z}"),
         ("a <<'E'\n§\nE\n§", "a <<'E'\nx y z\nE\n'x y' z"),
     ],
 )

@@ -14,6 +14,7 @@ SLOT = re.compile(r"\0(\d+)\0")
 # In a word, a variable is its name between two of these marks, and any other expansion is the two marks alone.
 MARK = "\1"
 COMPUTED = MARK + MARK
+ALL_ARGUMENTS = "00"  # the name that stands for $@ and $*
 EXPANSION = re.compile(r"\x01(\w*)\x01")
 ASSIGNMENT = re.compile(r"([\w\0]+)(?:\[.*\])?\+?=(.*)", re.S)
 SHELL = re.compile(r"(?:ba|da|z|k|a)?sh")
@@ -32,7 +33,7 @@ def slot(number: int) -> str:
 
 @dataclass
 class Slot:
-    quote: str  # the innermost one that is open: ', ", $', << for a here-document, (( for arithmetic, or none
+    quote: str  # the innermost of ', ", $', << (a here-document), (( (arithmetic) and { (as in "${a:-b}"), if any
     escaped: bool  # a backslash comes just before it
     in_document: bool  # at any depth
     literal: bool  # bash expands no variable here
@@ -43,6 +44,7 @@ class Command:
     """A simple command. Its words have their quotes removed."""
 
     pipeline: list["Command"]
+    subshell: str = ""  # a name that begins with that of each subshell around it
     words: list[str] = field(default_factory=list)
     reads: list[str] = field(default_factory=list)
     writes: list[str] = field(default_factory=list)
@@ -98,6 +100,7 @@ class _Reader:
         self.found, self.text, self.at = found, text, 0
         self.nested = outer is not None  # the text is not the script's own, so it cannot be edited
         self.in_document: bool = document or bool(outer and outer.in_document)
+        self.subshell: str = outer.subshell if outer else ""
         self.depth: int = outer.depth if outer else 0
         self.pending: list[tuple[Command, str, bool, int, int]] = []  # here-documents that begin on the next line
 
@@ -113,7 +116,9 @@ class _Reader:
 
     def commands(self, *, bracketed: bool = False) -> None:
         self.descend(1)
-        command, cases = Command([]), 0
+        command, cases, outer = Command([]), 0, self.subshell
+        if bracketed or self.nested:
+            self.subshell += f"{len(self.found.commands)}/"
         while self.at < len(self.text):
             if self.take(r"(?:[ \t]|\\\n)+"):
                 continue
@@ -139,10 +144,12 @@ class _Reader:
                 if command.words[-1] in ("case", "esac") and len(command.arguments) == 1:
                     cases += 1 if command.words[-1] == "case" else -1
         self.finish(command)
+        self.subshell = outer
         self.descend(-1)
 
     def finish(self, command: Command) -> None:
         if command.words or command.writes or command.reads:
+            command.subshell = self.subshell
             command.pipeline.append(command)
             self.found.commands.append(command)
 
@@ -185,7 +192,7 @@ class _Reader:
         word = ""
         while self.at < len(self.text) and self.text[self.at] not in stops:
             if value := self.take(r"(\\?)(\0\d+\0)"):
-                self.note(value[2], quote, escaped=bool(value[1]))
+                self.note(value[2], quote or ("" if singles else "{"), escaped=bool(value[1]))
                 word += value[2]
             elif escape := self.take({'"': r'\\([$`"\\\n])', "<<": r"\\([$`\\\n])"}.get(quote, r"(?s)\\(.)")):
                 word += escape[1].strip("\n")
@@ -241,7 +248,7 @@ class _Reader:
     def variable(self, name: str) -> str:
         if name.isidentifier():
             self.found.variables.add(name)
-        return MARK + ("1" if name in ("@", "*") else name if re.fullmatch(r"\w+", name) else "") + MARK
+        return MARK + (ALL_ARGUMENTS if name in ("@", "*") else name if re.fullmatch(r"\w+", name) else "") + MARK
 
     def substitution(self) -> str:
         start = self.at

@@ -50,7 +50,7 @@ class Script(str):
             if isinstance(piece := pieces[int(match[1])], Reference):
                 return f"${{{piece.name}}}"
             place = _parse(template).slots[int(match[1])]
-            quote = place.quote[-1] if place.quote in ("'", '"', "$'") else ""
+            quote = {"'": "'", "$'": "'", '"': '"', "{": '"'}.get(place.quote, "")
             return " ".join(piece) if place.in_document else quote + shlex.join(piece) + quote
 
         script = super().__new__(cls, SLOT.sub(shown, template))
@@ -109,4 +109,5 @@ def _quoted(expansion: str, place: Slot) -> str:
     before = "" if not place.escaped else "\\" if place.quote else "\n"
     if place.quote in ("<<", "(("):
         return before + expansion
-    return f'{before}{place.quote[-1:]}"{expansion}"{place.quote}'
+    quote = place.quote.strip("{")
+    return f'{before}{quote[-1:]}"{expansion}"{quote}'
