@@ -124,7 +124,7 @@ def test_an_export_has_the_numbers_alone_and_unpickles_nothing(project):
 
 def test_weights_of_no_known_type_are_not_passed_off_as_averaged(project):
     for step in (1, 3):
-        np.savez(project.path(f"run/step-{step}.npz"), w=np.ones(2), brain=np.full(2, step, ml_dtypes.bfloat16))
+        np.savez(project.path(f"run/step-{step}.npz"), w=np.ones(2), brain=np.full(2, step, ml_dtypes.float8_e4m3fn))
     project.manifest("sources: {run: run}\naverages: {mean: {from: run}}")
     assert "'brain'" in project.failure()
 
@@ -169,3 +169,11 @@ def test_a_flipped_bit_fails_the_checksum(project):
     data[100_000] ^= 1
     (project / "in.npz").write_bytes(data)
     assert "checksum" in project.failure()
+
+
+def test_bfloat16_is_averaged_and_written_back_untyped_as_mlx_has_it(project):
+    for step in (1, 2):
+        np.savez(project.path(f"run/step-{step}.npz"), brain=np.full((2, 3), step, ml_dtypes.bfloat16).view("V2"))
+    project.run("average", "run", "-o", "mean.npz")
+    brain = np.load(project / "mean.npz")["brain"]
+    assert (brain.dtype, brain.view(ml_dtypes.bfloat16).tolist()) == (np.dtype("V2"), [[1.5] * 3] * 2)

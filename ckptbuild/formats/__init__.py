@@ -52,7 +52,7 @@ SUFFIXES = {
 
 # What a parser raises on bytes that are not as its format says.
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, EOFError, struct.error)
-_HEAD = 512
+HEAD = 512
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -72,20 +72,17 @@ def translating(place: object) -> Iterator[None]:
 
 
 def identify(entry: Entry) -> str:
-    """The name of the format, or '' if this is no checkpoint."""
+    """The name of the format, 'unusable' for a known one that is not read, or '' for anything else."""
     head = b""
     if entry.is_file():
         file = entry.open()
-        head = file.read(0, min(file.size, _HEAD))
+        head = file.read(0, min(file.size, HEAD))
     return next((name for name in FORMATS if module_of(name).recognise(entry, head)), "")
 
 
 def read(entry: Entry) -> "Checkpoint":
     """Open a checkpoint of any format. A folder that no format recognises is taken for the parts of one."""
-    name = identify(entry) or ("parts" if entry.is_folder() else "")
-    if not name:
-        fact = "not a checkpoint in any format that ckptbuild reads" if entry.exists() else "no such file or folder"
-        raise BadFile(f"{entry}: {fact}; check the path")
+    name = identify(entry) or ("parts" if entry.is_folder() else "unusable")
     with translating(entry):
         checkpoint: Checkpoint = module_of(name).read(entry)
         _check_size(checkpoint, entry)

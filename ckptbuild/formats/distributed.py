@@ -9,7 +9,7 @@ from typing import Any
 
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.formats import pickles, translating, trees
+from ckptbuild.formats import pickles, safetensors, translating, trees
 from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import Scratch
@@ -69,11 +69,20 @@ def _blobs(entry: Entry, places: dict[Any, Any]) -> dict[tuple[str, Shape | None
     """What each call of `torch.save` wrote, by the key and the corner of the box."""
     files = {name: (entry / name).open() for name in sorted({p.state["relative_path"] for p in places.values()})}
     blobs: dict[tuple[str, Shape | None], File] = {}
+    sampled = False  # one tensor shows the form of all
     for index, place in ((index.state, place.state) for index, place in places.items()):
         if place.get("transform_descriptors"):
             raise BadFile(f"{entry}: an extension has compressed or encrypted it; load it, and save it without that")
         corner = None if index.get("offset") is None else _size(index["offset"])
-        blobs[index["fqn"], corner] = Window(files[place["relative_path"]], place["offset"], place["length"])
+        file = files[place["relative_path"]]
+        if corner is not None and not sampled:
+            sampled = True
+            if safetensors.recognise(entry, file.read(place["offset"], min(16, file.size - place["offset"]))):
+                raise BadFile(
+                    f"{entry}: a torch.distributed.checkpoint in its safetensors form, which ckptbuild does not read; "
+                    "save it with FileSystemWriter's default serialization_format"
+                )
+        blobs[index["fqn"], corner] = Window(file, place["offset"], place["length"])
     return blobs
 
 

@@ -16,16 +16,16 @@ from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
-from ckptbuild.tensors.dtypes import DTYPES, DType
+from ckptbuild.tensors.dtypes import BFLOAT16, DTYPES, DType
 from ckptbuild.tensors.layout import Laid, Layout, Made
 from ckptbuild.tensors.sources import sources_of
 from ckptbuild.tensors.sums import Casts
 from ckptbuild.tensors.tensor import Shape, Tensor, as_shape
 from ckptbuild.tensors.views import View, row_major
 
-_TYPES = {code: dtype for dtype, code in npy.CODES.items()}
+_TYPES = {code: dtype for dtype, code in npy.CODES.items()} | {"V2": BFLOAT16}  # as MLX and JAX write it
 _HEADER_BYTES = 10_000  # NumPy's own limit; only records need more
-# Long doubles, and the untyped bytes that bfloat16 becomes, are weights: they must not pass for the newest's extras.
+# Long doubles, and the untyped bytes that float8 becomes, are weights: they must not pass for the newest's extras.
 _UNKNOWN_NUMBERS = DType("unknown numbers", 1, "quantised")
 
 _Members = list[tuple[str, list[bytes | Tensor]]]
@@ -34,6 +34,7 @@ _Members = list[tuple[str, list[bytes | Tensor]]]
 class _Native(NamedTuple):
     carried: dict[str, str]  # the member's name, for each key whose tensor is a whole member
     big_endian: list[str]
+    bfloat16: list[str]
 
 
 class _Swapped(Tensor):
@@ -60,7 +61,7 @@ def recognise(entry: Entry, head: bytes) -> bool:
 def read(entry: Entry) -> Checkpoint:
     archive = zips.Archive(entry.open())
     items: dict[str, Item] = {}
-    native = _Native({}, [])
+    native = _Native({}, [], [])
     for member, info in archive.members.items():
         name = member.removesuffix(".npy")
         if name in items:
@@ -73,6 +74,8 @@ def read(entry: Entry) -> Checkpoint:
             if descr[0] == ">":
                 tensor = _Swapped(tensor)
                 native.big_endian.append(name)
+            if dtype is BFLOAT16:
+                native.bfloat16.append(name)
             if fortran:
                 tensor = View(tensor, shape, 0, row_major(shape[::-1])[::-1])
             items[name] = Item(tensor, Role.WEIGHT, name)
@@ -83,7 +86,8 @@ def read(entry: Entry) -> Checkpoint:
             )
             native.carried[name] = member
     values = flat.scalars({name: item.tensor for name, item in items.items() if name not in native.carried})
-    return Checkpoint(entry.label, "npz", items, native, digests.of_value(native), values, suffix=".npz")
+    structure = digests.of_value([native.carried, native.big_endian, *native.bfloat16])
+    return Checkpoint(entry.label, "npz", items, native, structure, values, suffix=".npz")
 
 
 def _header(archive: zips.Archive, member: str) -> tuple[str, bool, Shape, int]:
@@ -108,8 +112,8 @@ def _header(archive: zips.Archive, member: str) -> tuple[str, bool, Shape, int]:
 
 
 def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
-    native: _Native = checkpoint.native or _Native({}, [])
-    big_endian = set(native.big_endian)
+    native: _Native = checkpoint.native or _Native({}, [], [])
+    big_endian, bfloat16 = set(native.big_endian), set(native.bfloat16)
     casts = Casts(checkpoint.label)
     members: _Members = []
     for name, item in checkpoint.items.items():
@@ -118,9 +122,11 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
             continue
         if "\0" in name or len(f"{name}.npy".encode()) > 0xFFFF:
             raise Error(f"npz cannot hold the name {name[:80]!r}; change it with 'rename'")
-        tensor = npy.storable(name, item.tensor, casts)
+        untyped = name in bfloat16 and item.tensor.dtype == BFLOAT16
+        tensor = item.tensor if untyped else npy.storable(name, item.tensor, casts)
+        code = "V2" if untyped else npy.CODES[tensor.dtype]
         order, tensor = (">", _Swapped(tensor)) if name in big_endian else ("<", tensor)
-        members.append((f"{name}.npy", [npy.header(order + npy.CODES[tensor.dtype], tensor.shape), tensor]))
+        members.append((f"{name}.npy", [npy.header(order + code, tensor.shape), tensor]))
     return [Made("", partial(_deflate, members)) if options.get("compress") else Laid("", zips.lay_out(members))]
 
 

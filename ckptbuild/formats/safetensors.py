@@ -29,6 +29,7 @@ _NAMES = {
 }
 _CODES = {name: code for code, name in _NAMES.items()}
 _METADATA = "__metadata__"
+_CORNERS = "DCP_SHARDING_INFO"  # torch.distributed.checkpoint's record of where each piece lies in its whole tensor
 
 
 def recognise(entry: Entry, head: bytes) -> bool:
@@ -42,6 +43,9 @@ def read(entry: Entry) -> Checkpoint:
     metadata = dict(sorted((header.pop(_METADATA, None) or {}).items()))
     if not all(type(value) is str for value in metadata.values()):
         raise ValueError("its metadata is not all text")
+    structure = digests.of_value(metadata)
+    if _CORNERS in metadata:
+        _refuse_shard(entry, json.loads(metadata.pop(_CORNERS)))
     if len(header) > limits.TENSORS:
         raise limits.Exceeded(limits.TENSORS, "tensors")
     tensors: dict[str, Tensor] = {}
@@ -60,10 +64,22 @@ def read(entry: Entry) -> Checkpoint:
         "safetensors",
         flat.items(tensors),
         native=metadata,
-        structure=digests.of_value(metadata),
+        structure=structure,
         values={**metadata, **flat.scalars(tensors)},
         suffix=".safetensors",
     )
+
+
+def _refuse_shard(entry: Entry, corners: dict[str, Any]) -> None:
+    """The first rank's pieces look like whole tensors. Only a save that is not distributed gets an index of them."""
+    index = entry.parent / "model.safetensors.index.json"
+    listed = index.is_file() and entry.name in index.json()["weight_map"].values()
+    if not listed or any(any(corner["saved_offsets"]) for corner in corners.values()):
+        raise BadFile(
+            f"{entry}: one shard of a torch.distributed.checkpoint in its safetensors form, not the model; "
+            "save it with HuggingFaceStorageWriter(enable_consolidation=True), or join the shards with "
+            "torch.distributed.checkpoint._consolidate_hf_safetensors.consolidate_safetensors_files"
+        )
 
 
 def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:

@@ -57,6 +57,7 @@ class Archive:
         import zipfile
 
         self.file = file
+        self.has_checksums = True
         stream: Any = _Bounded(file.stream())
         with self.translating(Unfinished, "truncated: its zip directory is missing or broken"):
             self.zip = zipfile.ZipFile(stream)
@@ -116,7 +117,8 @@ class _Member(Stored):
     __slots__ = ("archive", "info", "skip")
 
     def __init__(self, archive: Archive, info: "ZipInfo", dtype: DType, shape: Shape, skip: int, stored: int) -> None:
-        Source.__init__(self, dtype, shape, archive.file, info.filename, CRC32, stored)
+        crc = CRC32 if archive.has_checksums else None
+        Source.__init__(self, dtype, shape, archive.file, info.filename, crc, stored)
         self.archive, self.info, self.skip, self.offset = archive, info, skip, 0
 
     def expect(self) -> None:

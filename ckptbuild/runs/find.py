@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptbuild import formats
-from ckptbuild.errors import BadFile, InputChanged, TooFew, Unfinished, suggest
+from ckptbuild.errors import InputChanged, TooFew, Unfinished, suggest
 from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member, Source
 from ckptbuild.storage import globs
@@ -41,6 +41,7 @@ class Finder:
         self.source = source
         self.memo = memo
         self.is_own = is_own
+        self.unusable: list[Entry] = []  # bystanders, unless nothing else is found
 
     def members(self, path: str) -> list[Member]:
         """What one path of the source stands for: at least one checkpoint, in no particular order."""
@@ -48,6 +49,7 @@ class Finder:
         if globs.is_pattern(path) and not stamp_of(entry):
             found = self._among(globs.expand(self.root, path), _DEPTH)
             if not found:
+                self._explain()
                 raise TooFew(f"no checkpoint matches {path}; check the pattern, which is relative to the manifest")
         elif self._format(entry) and not self._is_run(entry):
             return [Member(entry, self.source, self.memo, outright=True)]
@@ -55,9 +57,11 @@ class Finder:
             # An output that is named outright is meant, with all that it holds.
             finder = Finder(self.root, self.source, self.memo) if self.is_own(entry) else self
             if not (found := finder._inside(entry, _DEPTH)):
+                finder._explain()
                 raise TooFew(f"{entry}: this folder holds no checkpoint; check the path")
         elif entry.exists():
-            raise BadFile(f"{entry}: not a checkpoint in any format that ckptbuild reads; check the path")
+            formats.read(entry)  # which says what it is
+            raise InputChanged(entry.label)
         else:
             beside = entry.afresh().parent.names()
             raise TooFew(
@@ -67,11 +71,19 @@ class Finder:
         outermost = (entry for path, entry in paths.items() if os.path.dirname(path) not in paths)
         return [Member(entry, self.source, self.memo) for entry in outermost]
 
+    def _explain(self) -> None:
+        for entry in self.unusable:
+            formats.read(entry)
+
     def _format(self, entry: Entry) -> str:
         try:
-            return self.memo.recall("format", entry, formats.identify)
+            name = self.memo.recall("format", entry, formats.identify)
         except (Unfinished, InputChanged):  # it vanished, or is growing
             return ""
+        if name == "unusable":
+            self.unusable.append(entry)
+            return ""
+        return name
 
     def _is_run(self, entry: Entry) -> bool:
         """A model's folder may also be the run that made it."""

@@ -208,6 +208,7 @@ PARSERS = {
     "tfjs": Parser(files(_TFJS), checkpoint(_TFJS, "tfjs"), json=True),
     "dcp": Parser(files("dcp/.metadata"), checkpoint("dcp/.metadata", "dcp")),
     "keras": Parser(files("*.keras"), checkpoint()),
+    "unusable": Parser(files("unusable/*"), checkpoint()),
     "metrics": Parser(files("metrics/*"), metrics),
     "tensorboard": Parser(files("events/*"), lambda data: tensorboard.read(put("input", data))),
     "manifest": Parser(files("manifest*.yaml"), manifest, json=True),

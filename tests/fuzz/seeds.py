@@ -5,14 +5,18 @@ import collections
 import contextlib
 import json
 import os
+import pickle
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
+import flax
 import keras
 import numpy as np
+import onnx
 import safetensors.torch
 import tensorflow as tf
 import torch
@@ -65,6 +69,11 @@ def pytorch():
         torch.save(value, f"torch/{name}.pt")
         torch.save(value, f"torch/{name}.legacy", _use_new_zipfile_serialization=False)
     torch.save({**trainer, "new": base.to(torch.uint16), "p": model[0].bias}, "torch/protocol4.pt", pickle_protocol=4)
+    torch.serialization.set_crc32_options(False)
+    torch.save(views, "torch/unchecked.pt")
+    torch.serialization.set_crc32_options(True)
+    shadow = [weight.detach().clone() for weight in model.parameters()]
+    torch.save({**trainer, "ema": {"shadow_params": shadow}, "scale": model[0].bias}, "torch/ema.pt")
     rezip("torch/views.pt", "torch/deflated.pt", zipfile.ZIP_DEFLATED)
     ckptbuild.export("torch/views.pt", "torch/zip64.pt")
     torch.distributed.checkpoint.save({"model": model.state_dict(), "step": 3}, checkpoint_id="dcp")
@@ -79,6 +88,7 @@ def pytorch():
 
 def numpy():
     arrays = {"w": np.ones((2, 3), ">f4"), "f": np.ones((2, 3), order="F"), "step": 3, "text": "a"}
+    arrays["bfloat16"] = np.ones(2, "u2").view("V2")
     np.savez("stored.npz", **arrays)
     np.savez_compressed("deflated.npz", **arrays)
 
@@ -123,6 +133,22 @@ def events():
         writer.add_scalar("exact", 0.1, 2, new_style=True, double_precision=True)
 
 
+def unusable():
+    """Files that are only named."""
+    write("unusable/page", "<!DOCTYPE html><html></html>")
+    Path("unusable/pickle").write_bytes(pickle.dumps({"model": {"w": np.ones(2)}, "__author__": "a"}))
+    Path("unusable/msgpack").write_bytes(flax.serialization.to_bytes({"params": {"w": np.ones(2)}}))
+    Path("unusable/onnx").write_bytes(
+        onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [])).SerializeToString()
+    )
+    with tarfile.open("unusable/tar", "w") as archive:
+        archive.add("unusable/page", "model_config.yaml")
+    model = torch.nn.Linear(1, 1)
+    torch.export.save(torch.export.export(model, (torch.ones(1),)), "unusable/model.pt2")
+    writer = torch.distributed.checkpoint.HuggingFaceStorageWriter("unusable", save_distributed=True)
+    torch.distributed.checkpoint.save(model.state_dict(), storage_writer=writer)
+
+
 def project():
     write("manifest.yaml", MANIFEST)
     write("manifest.json.yaml", json.dumps(yaml.safe_load(MANIFEST)))
@@ -147,5 +173,5 @@ def project():
 
 if __name__ == "__main__":
     with contextlib.chdir(sys.argv[1]):
-        for make in (pytorch, numpy, tensorflow, events, project):
+        for make in (pytorch, numpy, tensorflow, unusable, events, project):
             make()

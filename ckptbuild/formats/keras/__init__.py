@@ -7,16 +7,19 @@
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import BadFile, Error
-from ckptbuild.formats import translating, zips
+from ckptbuild.formats import translating, unusable, zips
 from ckptbuild.formats.keras import archive, hdf5, roles
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.layout import Laid, Layout
+
+_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5")
 
 
 class _Native(NamedTuple):
@@ -30,6 +33,9 @@ def recognise(entry: Entry, head: bytes) -> bool:
 
 
 def read(entry: Entry) -> Checkpoint:
+    # Nothing in a shard says that it is one.
+    if (shard := _SHARD.fullmatch(entry.name)) and (entry.parent / f"{shard[1]}.weights.json").is_file():
+        raise BadFile(f"{entry}: one shard of sharded Keras weights, not the model; {unusable.KERAS_SHARDS}")
     file = entry.open()
     if file.read(0, 2) == b"PK":
         contents = archive.read(file)

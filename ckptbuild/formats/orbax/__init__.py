@@ -10,7 +10,7 @@ from typing import Any
 
 from ckptbuild.errors import BadFile, Unfinished
 from ckptbuild.formats.orbax.arrays import TREE, Array, Path, Tree
-from ckptbuild.formats.orbax.roles import roles
+from ckptbuild.formats.orbax.roles import KERAS_METRICS, roles
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 
@@ -33,9 +33,11 @@ def read(entry: Entry) -> Checkpoint:
         if re.search("PyTree|Standard", handler):
             (entry / name / TREE).open()  # which says so if a copy has left it out
     leaves: dict[Path, Array] = {}
-    for folder in folders:
-        top = (folder.name,) if len(folders) > 1 else ()
-        leaves |= {top + path: array for path, array in Tree(folder).arrays()}
+    trees = {folder.name: dict(Tree(folder).arrays()) for folder in folders}
+    # Keras adds its configuration as text, which should not change what the weights are called.
+    several = sum(bool(tree) or name != "model_config" for name, tree in trees.items()) > 1
+    for name, tree in trees.items():
+        leaves |= {(name, *path) if several else path: array for path, array in tree.items()}
     if not leaves:
         raise BadFile(f"{entry}: it lists no arrays in a {TREE} file; restore it with Orbax, and save it again")
 
@@ -44,7 +46,7 @@ def read(entry: Entry) -> Checkpoint:
     for path, role in roles(leaves).items():
         name = ".".join(path)
         items[name] = Item(leaves[path], role, name)
-        if role is Role.OTHER and not leaves[path].shape:
+        if role is Role.OTHER and not leaves[path].shape and KERAS_METRICS not in path:
             level = values
             for key in path[:-1]:
                 level = level.setdefault(key, {})

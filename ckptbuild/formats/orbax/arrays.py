@@ -60,6 +60,8 @@ class Tree:
     def arrays(self) -> Iterator[tuple[Path, "Array"]]:
         tensorstore = require("tensorstore", "orbax")
         metadata = (self.folder / TREE).json()
+        if all(leaf["value_metadata"]["value_type"] in _NOT_ARRAYS for leaf in metadata["tree_metadata"].values()):
+            return  # such a tree has no database
         store: dict[str, Any] = {"driver": "file", "path": self.path + "/"}
         if metadata.get("use_ocdbt", "manifest.ocdbt" in self.files):
             (self.folder / "manifest.ocdbt").open()

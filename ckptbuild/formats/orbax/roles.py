@@ -12,6 +12,13 @@ _UNCOUNTED = ({"count"}, {"trace"}, {"nu"}, {"mu", "nu"}, {"sum_of_squares"}, {"
 _WRAPPED = {"inner_state", "inner_states", "inner_opt_state"}
 _COLLECTION = re.compile("params|batch_stats")
 _RANDOM = re.compile("rng|key|seed")
+KERAS_METRICS = "metrics_variables"  # running totals and counts, which are not scores
+_KERAS = {
+    "trainable_variables": Role.WEIGHT,
+    "non_trainable_variables": Role.WEIGHT,
+    "optimizer_variables": Role.OPTIMIZER,
+    KERAS_METRICS: Role.OTHER,
+}
 
 
 def roles(leaves: Mapping[Path, Array]) -> dict[Path, Role]:
@@ -24,10 +31,13 @@ def roles(leaves: Mapping[Path, Array]) -> dict[Path, Role]:
 
     def role(path: Path, array: Array) -> Role:
         name = ".".join(path)
-        if any(path[:depth] in optimizers for depth in range(len(path))):
+        keras = next((_KERAS[key] for key in path if key in _KERAS), None)
+        if keras is Role.OPTIMIZER or (not keras and any(path[:depth] in optimizers for depth in range(len(path)))):
             return Role.OPTIMIZER
         if array.dtype.name == "uint32" and _RANDOM.search(name):
             return Role.OTHER
+        if keras:
+            return keras
         # A lone number outside the parameters is a step or a score. In a tree of bare parameters it may be learnt.
         loose = not array.shape and not _COLLECTION.search(name)
         return Role.OTHER if loose and (has_collections or array.plain or not array.dtype.floating) else Role.WEIGHT

@@ -60,7 +60,10 @@ class _Writer:
                 self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
             self.remember(value)
         elif kind is Persistent:
-            self.save_all((self.swap(value).id,), pickle.BINPERSID)
+            if type(swapped := self.swap(value)) is Persistent:
+                self.save_all((swapped.id,), pickle.BINPERSID)
+            else:
+                self.save(swapped)
         elif kind is Call:
             self.save_call(value, self.swap(value))
         else:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ckptbuild.formats import zips
+from ckptbuild.errors import BadFile
+from ckptbuild.formats import unusable, zips
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.layout import Layout
@@ -19,12 +20,16 @@ _MEMBER = re.compile(r".*/(data\.pkl|version|byteorder|\.format_version|\.data/.
 
 def recognise(entry: Entry, head: bytes) -> bool:
     name = zips.first_name(head)
-    return (_MEMBER.fullmatch(name) is not None and not name.endswith(".npy")) or _MAGIC in head[:32]
+    if _MEMBER.fullmatch(name) and not name.endswith(".npy"):
+        return not unusable.is_pytorch_lookalike(head)
+    return _MAGIC in head[:32]
 
 
 def read(entry: Entry) -> Checkpoint:
     from ckptbuild.formats.pytorch.reader import load
 
+    if entry.name.endswith(".distcp"):  # archives in a row, of which the last would pass for the file
+        raise BadFile(f"{entry}: one shard of a torch.distributed.checkpoint; name its folder")
     return load(entry.open())
 
 

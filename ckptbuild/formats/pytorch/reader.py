@@ -5,9 +5,9 @@ import struct
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
-from ckptbuild.errors import BadFile
 from ckptbuild.formats import trees
-from ckptbuild.formats.pickles import Call, OldText, Persistent
+from ckptbuild.formats.pickles import Call, Global, OldText, Persistent
+from ckptbuild.formats.pytorch import shards
 from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, Container, is_storage, open_container
 from ckptbuild.formats.trees import Leaf, StateDict
 from ckptbuild.storage.base import File
@@ -18,7 +18,9 @@ from ckptbuild.tensors.views import View, is_contiguous
 
 # Each takes a storage, an offset, a shape and strides first.
 _REBUILDS = {f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2", "tensor_v3", "qtensor")}
-_PARAMETERS = {f"torch._utils._rebuild_parameter{tail}" for tail in ("", "_with_state")}
+_PARAMETERS = {f"torch._utils._rebuild_parameter{tail}" for tail in ("", "_with_state")} | {
+    "torch.nn.parameter.Parameter"
+}
 _SUBCLASSES = {f"torch._tensor._rebuild_from_type{tail}" for tail in ("", "_v2")}
 _NUMPY_SCALARS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i"}
 _ENTRY = 5  # a dict's entry takes as much memory as this many of a list's
@@ -64,18 +66,20 @@ def load(file: File) -> Checkpoint:
         values=tree if isinstance(tree, dict) else {},
         suffix=".pt",
     )
-    placeholders = (not item.tensor.count for item in checkpoint.weights().values())
-    if "ds_version" in checkpoint.values and (checkpoint.values.get("module", {}) is None or any(placeholders)):
-        raise BadFile(
-            f"{file.label}: DeepSpeed ZeRO-3 left only placeholders for the weights here; "
-            "gather them with the zero_to_fp32.py in the run's folder, and name its output"
-        )
+    shards.refuse(
+        checkpoint, {key: simplifier.sharded[leaf] for key, leaf in leaves.items() if leaf in simplifier.sharded}
+    )
     return checkpoint
 
 
 def rebuild_of(call: Call) -> Call:
     """The plain tensor's call inside that of a tensor subclass. Any other call is its own."""
     return Call(call.args[0], call.args[2]) if call.path in _SUBCLASSES else call
+
+
+def _class_of(call: Call) -> str:
+    made = call.args[1] if call.path in _SUBCLASSES else call.callee
+    return made.name if type(made) is Global and made.module.startswith("torch.distributed") else ""
 
 
 def _geometry(reference: Persistent, call: Call | None = None) -> _Geometry:
@@ -102,6 +106,8 @@ class _Simplifier:
         self.storages: dict[tuple[str, DType], tuple[Tensor, bool]] = {}  # and whether it is a tensor in its own right
         self.copies: dict[int, Any] = {}
         self.origins: dict[int, int] = {}
+        self.sharded: dict[Leaf, str] = {}  # the tensors inside a DTensor or its like, with the name of that class
+        self.inside = ""
         self.room = limits.OPCODES  # many objects may share one state or one tuple of arguments, and each gets a copy
         calls = {call: _geometry(call.args[0], call) for call in container.pickle.users if call.path in _REBUILDS}
         for geometry in calls.values():  # those that fill their storage come first, and the rest are views of them
@@ -127,6 +133,8 @@ class _Simplifier:
     def simplify(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
         if kind is Call and value in self.leaves:
+            if self.inside:
+                self.sharded[self.leaves[value]] = self.inside
             return self.leaves[value]
         if kind not in (dict, list, tuple, Call, Persistent):
             return value
@@ -134,7 +142,11 @@ class _Simplifier:
             if depth > limits.NESTING:
                 raise limits.Exceeded(limits.NESTING, "levels of nesting")
             self.copies[id(value)] = None  # what a cycle finds
+            outside = self.inside
+            if kind is Call:
+                self.inside = name if (name := _class_of(value)) in shards.CLASSES else outside
             copy = self.copies[id(value)] = self.copy(value, depth + 1)
+            self.inside = outside
             self.origins[id(copy)] = id(value)
         return self.copies[id(value)]
 
@@ -154,7 +166,8 @@ class _Simplifier:
             self.charge(len(value))
             return [self.simplify(child, depth) for child in value]
         if value.path in _PARAMETERS:
-            if type(data := self.simplify(value.args[0], depth)) is Leaf:
+            # Before 0.4, the tensor is the first part of the state. Its gradient may follow.
+            if type(data := self.simplify((value.args or value.state)[0], depth)) is Leaf:
                 data.trained = True
             return data
         if (inner := rebuild_of(value)) is not value and inner.path in _REBUILDS:

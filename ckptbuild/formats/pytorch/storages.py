@@ -49,6 +49,10 @@ def _open_zip(file: File) -> Container:
             f"{file.label}: a TorchScript archive, which ckptbuild does not read; "
             "save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)"
         )
+    if f"{folder}/data.pkl" not in archive.members:
+        raise BadFile(f"{file.label}: a zip archive, but not a PyTorch file; unpack it, and name the checkpoint inside")
+    # After set_crc32_options(False), every member has 0 for its checksum.
+    archive.has_checksums = any(info.CRC for info in archive.members.values())
     if f"{folder}/byteorder" in archive.members and archive.read(f"{folder}/byteorder") != b"little":
         raise BadFile(f"{file.label}: saved on a big-endian machine; load it with PyTorch and save it again")
     data = archive.read(f"{folder}/data.pkl")
@@ -97,5 +101,10 @@ def _leading_pickles(file: File) -> tuple[bytes, list[Loaded]]:
 
 
 def is_storage(value: Any) -> bool:
-    """The other kind of reference is to a module's class, with its source, in old files."""
     return type(value) is Persistent and type(value.id) in (tuple, list) and "storage" in value.id[:1]
+
+
+def is_module_class(reference: Persistent) -> bool:
+    """The other kind of reference, in old files, which keeps the class's source beside it."""
+    fields = reference.id
+    return type(fields) is tuple and len(fields) > 1 and fields[0] == "module" and type(fields[1]) is pickles.Global

@@ -8,7 +8,7 @@ from ckptbuild.errors import Error
 from ckptbuild.formats import pickles, zips
 from ckptbuild.formats.pickles import Call, Global, Persistent
 from ckptbuild.formats.pytorch.reader import Native, rebuild_of
-from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, is_storage
+from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, is_module_class, is_storage
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.layout import Laid, Layout
 from ckptbuild.tensors.tensor import Tensor
@@ -81,6 +81,8 @@ def _like_input(checkpoint: Checkpoint, storages: _Storages) -> bytes:
     def swap(value: Any) -> Any:
         tensor = tensors.get(value)
         if type(value) is Persistent:
+            if is_module_class(value):  # which only the loader of the old container knows
+                return value.id[1]
             if tensor is None and is_storage(value) and value not in made:
                 raise Error(f"{checkpoint.label}: it holds a storage that cannot be written back; export the weights")
             return storages.reference(tensor) if tensor is not None else value
