@@ -128,6 +128,7 @@ def test_small_bystanders_need_no_key(project, others):
         {"model": network(0), "ema": network(1)},
         {"generator": network(0), "discriminator": nn.Linear(3, 1)},
         {"model": network(0), "head": nn.Linear(3, 1)},
+        {"model": network(0), "norm": nn.LayerNorm(3)},
         {"encoder": network(0), "norm": nn.LayerNorm(3)},
         {"model": network(0), "loss": nn.Linear(3, 30)},
     ],

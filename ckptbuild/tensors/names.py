@@ -15,6 +15,7 @@ _TRAINING_AID = re.compile(
     r"(?<![a-z])(args|cfg|config|hparams|criterion|loss|metric|meter|scheduler|scaler|rng|transform)s?(?![a-z])",
     re.IGNORECASE,
 )
+_STATISTIC = re.compile(r"(?<![a-z])(mean|std|var|min|max|count|total|sum|n)(?![a-z])")
 _SMALL = 4  # a bystander has at most one value for this many of the model's
 
 
@@ -40,8 +41,8 @@ def model_groups(checkpoint: Checkpoint) -> list[str]:
     largest = max(found, key=sizes.__getitem__)
     if not _WHOLE_MODEL.fullmatch(largest):
         return found
-    layered = {item.group for item in weights if len(item.tensor.shape) > 1}
-    aids = {group for group in found if group not in layered or _TRAINING_AID.search(group)} - {largest}
+    learnt = {item.group for item in weights if len(item.tensor.shape) > 1 or not _STATISTIC.search(item.name)}
+    aids = {group for group in found if group not in learnt or _TRAINING_AID.search(group)} - {largest}
     return [group for group in found if group not in aids or sizes[group] * _SMALL > sizes[largest]]
 
 

@@ -49,7 +49,7 @@ def _open_zip(file: File) -> Container:
             f"{file.label}: a TorchScript archive, which ckptbuild does not read; "
             "save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)"
         )
-    if f"{folder}/data.pkl" not in archive.members:
+    if archive.members and f"{folder}/data.pkl" not in archive.members:
         raise BadFile(f"{file.label}: a zip archive, but not a PyTorch file; unpack it, and name the checkpoint inside")
     # After set_crc32_options(False), every member has 0 for its checksum.
     archive.has_checksums = any(info.CRC for info in archive.members.values())
