@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 import torch
-from peft import IA3Config, LoHaConfig, LoraConfig, PeftModel, get_peft_model
+from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from trainer_runs import TOKENS, assert_equal, mean_of, tiny_model, train
+from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -251,3 +252,101 @@ def test_a_running_average_takes_adapters_of_one_run_only(project, runs):
     """)
     assert project.states("-k", code=1) == {"plain": "built", "sound": "built", "unsound": "failed"}
     assert_update_is(project / "build/sound", [project / "build/plain"], [1])
+
+
+def join_and_compare(project, base, options):
+    """PEFT merges the joined adapter, and each input, into the base."""
+
+    def merged(name):
+        return PeftModel.from_pretrained(base(), project / name).merge_and_unload().state_dict()
+
+    for seed, (name, own) in enumerate(zip("ab", options, strict=True)):
+        model = base()
+        torch.manual_seed(seed + 1)
+        get_peft_model(model, LoraConfig(init_lora_weights=False, **own)).save_pretrained(project / name)
+    project.run("average", "a", "b", "--method", "weighted", "--weights", "3,1", "-o", "soup")
+    first, second = merged("a"), merged("b")
+    assert max((first[name] - second[name]).abs().max() for name in first) > 0.01
+    torch.testing.assert_close(dict(merged("soup")), mean_of([first] * 3 + [second]), rtol=1e-4, atol=1e-5)
+
+
+def mixture(kind):
+    sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    sizes |= {
+        "mixtral": {"num_local_experts": 3},
+        "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 8, "head_dim": 8},
+        "gpt_oss": {"num_local_experts": 4, "head_dim": 8},
+        "deepseek_v3": {"n_routed_experts": 4, "moe_intermediate_size": 8, "first_k_dense_replace": 1}
+        | dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 4)
+        | {"n_group": 1, "topk_group": 1},
+    }[kind]
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
+
+
+@pytest.mark.parametrize("ranks", [(2, 2), (1, 3)])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_all_linear_on_a_mixture_of_experts_is_joined(project, kind, ranks):
+    join_and_compare(project, lambda: mixture(kind), [{"target_modules": "all-linear", "r": rank} for rank in ranks])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"alpha_pattern": {"down_proj": 32}}, {"alpha_pattern": {"down_proj": 32}}),
+        ({"alpha_pattern": {"experts.gate_up_proj": 1}}, {"r": 3, "use_rslora": True}),
+        ({"rank_pattern": {"down_proj": 4}}, {"alpha_pattern": {r"layers\.1\..*": 5}}),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["mlp.experts.", ""])
+def test_stacks_of_experts_are_joined(project, kind, first, second, prefix):
+    targets = {"target_modules": ["q_proj"], "target_parameters": [prefix + "gate_up_proj", prefix + "down_proj"]}
+    join_and_compare(project, lambda: mixture(kind), [targets | {"r": 2} | own for own in (first, second)])
+
+
+def two_parameters():
+    torch.manual_seed(0)
+    inner = torch.nn.Module()
+    inner.second, inner.first = (torch.nn.Parameter(torch.randn(5, 5)) for _ in range(2))
+    return torch.nn.ModuleDict({"inner": inner})
+
+
+def test_parameters_in_an_unknown_order_are_joined_unless_it_matters(project):
+    targets = {"r": 2, "target_modules": [], "target_parameters": ["inner.first", "inner.second"]}
+    join_and_compare(project, two_parameters, [targets | {"alpha_pattern": {"first": 32}}] * 2)
+    project.write("a/adapter_config.json", json.dumps(config_of(project / "a") | {"alpha_pattern": {}}))
+    assert "nothing says which of" in project.run("average", "a", "b", "-o", "soup", code=1).err
+
+
+def test_adapters_for_different_base_models_are_refused(project):
+    for seed, name in enumerate("ab"):
+        save(project / name, seed)
+        config = config_of(project / name) | {"base_model_name_or_path": f"models/{name}"}
+        project.write(f"{name}/adapter_config.json", json.dumps(config))
+    assert "another base model" in project.run("average", "a", "b", "-o", "soup", code=1).err
+    project.run("average", "a", "b", "--unrelated", "allow", "-o", "soup")
+    assert_update_is(project / "soup", [project / "a", project / "b"], [0.5, 0.5])
+
+
+@pytest.mark.parametrize("config", [LoHaConfig, LoKrConfig])
+def test_other_factors_without_their_config_are_refused(project, config):
+    for seed, name in enumerate("ab"):
+        torch.manual_seed(seed)
+        base = torch.nn.Sequential(torch.nn.Linear(32, 32))
+        get_peft_model(base, config(r=2, target_modules=["0"], init_weights=False)).save_pretrained(project / name)
+    refusal = project.run("average", "*/adapter_model.safetensors", "-o", "soup.safetensors", code=1)
+    assert "factors of different runs" in refusal.err
+
+
+@pytest.mark.parametrize("names", [("lora_unet_q.lora_down.weight", "lora_unet_q.lora_up.weight"), ("q.U", "q.V")])
+def test_factors_of_any_name_are_never_averaged_in_silence(project, names):
+    torch.manual_seed(0)
+    down, up = torch.randn(4, 32), torch.randn(32, 4)
+    ups = {"one": up, "later": up + 0.1 * torch.randn(32, 4), "same_seed": torch.randn(32, 4)}
+    for run, own in ups.items():
+        save_file(dict(zip(names, (down + 0.01 * own.T, own), strict=True)), project / f"{run}.safetensors")
+    assert "factor by factor" in project.run("average", "one.safetensors", "later.safetensors", "-o", "x.pt").err
+    refusal = project.run("average", "one.safetensors", "same_seed.safetensors", "-o", "y.pt", code=1)
+    assert "factors of different runs" in refusal.err

@@ -134,6 +134,7 @@ class _Inflated(_Member):
     """Deflate cannot seek, so a member is unpacked to a temporary file, which lasts until its last block is read."""
 
     __slots__ = ("lock", "spool", "unread")
+    seekable = False
 
     def __init__(self, archive: Archive, info: "ZipInfo", dtype: DType, shape: Shape, skip: int, stored: int) -> None:
         super().__init__(archive, info, dtype, shape, skip, stored)

@@ -80,6 +80,7 @@ class Export(Streaming):
 
         def action(staged: str) -> None:
             if self.format in CONVERTED:
+                self.work(context, [member], self.written_as).check_weights(member.open())
                 item.measured(context.memo)  # which also checks the stored checksums
                 plan.discovered += self._convert(context, member, staged)
             else:

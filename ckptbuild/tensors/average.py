@@ -1,6 +1,5 @@
 """Combines checkpoints into a drop-in for the newest."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,9 +11,6 @@ from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.sums import Formula, Sums, carry
 from ckptbuild.tensors.tensor import Tensor
-
-# Integers under these names are quantised weights, not counters or indices.
-_PACKED = re.compile(r"(^|[./])(q?weight|kernel|qzeros|weight_packed|\w+_blocks)$|_packed_params")
 
 
 @dataclass(frozen=True)
@@ -32,16 +28,17 @@ class Policy:
         chosen = {name: key for name, key in names.matching_names(checkpoint).items() if self._combines(items[key])}
         if not self.copy:
             return chosen
-        spellings = {name: (name, items[key].name, key, items[key].alias) for name, key in chosen.items()}
-        copied = {items[chosen[name]].tensor for name in chosen if names.matches(self.copy, *spellings[name])}
+        named = [
+            items[key] for name, key in chosen.items() if names.matches(self.copy, *_spellings(name, key, items[key]))
+        ]
+        units = {item.unit for item in named if item.unit}
+        copied = {item.tensor for item in (*named, *(item for item in items.values() if item.unit in units))}
         return {name: key for name, key in chosen.items() if items[key].tensor not in copied}  # with their ties
 
     def _combines(self, item: Item) -> bool:
         dtype = item.tensor.dtype
         if item.role is Role.WEIGHT:
-            if dtype.floating:
-                return nans.is_checked(item)
-            return item.packed or dtype.kind == "quantised" or (dtype.kind == "int" and bool(_PACKED.search(item.name)))
+            return item.packed or bool(item.unit) or nans.is_checked(item)
         # An optimizer's scalars are step counts and rates, even where they are stored as floats.
         return (
             item.role is Role.OPTIMIZER and self.optimizer == "average" and dtype.floating and item.tensor.shape != ()
@@ -49,6 +46,16 @@ class Policy:
 
     def carried(self, newest: Checkpoint) -> Checkpoint:
         return newest.without_optimizer() if self.optimizer == "drop" else newest
+
+
+def spellings(checkpoint: Checkpoint) -> list[str]:
+    """All the names that the patterns of `copy` are tried on."""
+    keys = names.matching_names(checkpoint)
+    return [word for name, key in keys.items() for word in _spellings(name, key, checkpoint.items[key])]
+
+
+def _spellings(name: str, key: str, item: Item) -> tuple[str, ...]:
+    return name, item.name, key, item.alias
 
 
 def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor]]:
@@ -109,22 +116,23 @@ def average(newest: Checkpoint, matched: dict[str, list[Tensor]], formula: Formu
     sums = Sums(formula)
     keys = names.matching_names(newest)
     made: dict[str, Tensor] = {}
+    equal: dict[Tensor, Tensor] = {}
     for name, tensors in matched.items():
         item = newest.items[keys[name]]
-        summed = item.summable
-        made[keys[name]] = (
-            sums.of(name, tensors, item.dtype_under(policy.dtype)) if summed else _Same(name, tensors, formula)
-        )
+        if item.summable:
+            made[keys[name]] = sums.of(name, tensors, item.dtype_under(policy.dtype))
+        else:
+            equal[item.tensor] = _Same(name, tensors, formula)
     tied = {newest.items[key].tensor: tensor for key, tensor in made.items()}
 
     result = policy.carried(newest)
-    combined = {
-        key: item._replace(tensor=made.get(key) or tied[item.tensor])
-        for key, item in result.items.items()
-        if item.tensor in tied
-    }
-    rest = {key: item for key, item in result.items.items() if key not in combined}
-    items = {**result.items, **combined, **carry(newest.label, rest, policy.dtype, allow_nan=formula.allow_nonfinite)}
+    summed, rest = {}, {}
+    for key, item in result.items.items():
+        if item.tensor in tied:
+            summed[key] = item._replace(tensor=made.get(key) or tied[item.tensor])
+        else:
+            rest[key] = item._replace(tensor=equal.get(item.tensor, item.tensor))
+    items = {**result.items, **summed, **carry(newest.label, rest, policy.dtype, allow_nan=formula.allow_nonfinite)}
     aside = [k for k, i in rest.items() if i.role is Role.OTHER and i.tensor.dtype.floating and i.tensor.count > 1]
     if aside and not policy.keyed:
         progress.notice(f"not in a state dict, so taken from the newest: {listing(aside)}; 'key' can name them")
@@ -148,7 +156,8 @@ class _Same(Tensor):
             if bytes(tensor.read(start, stop, scratch)) != reference:
                 raise Error(
                     f"{label}: '{self.name}' is quantised or sparse ({self.dtype.name}) and differs from that in "
-                    f"{self.formula.labels[-1]}; average before quantising, or list it under 'copy'"
+                    f"{self.formula.labels[-1]}; average before quantising, "
+                    "or list it under 'copy' to take the whole weight from the newest"
                 )
             scratch.used = mark
         return newest

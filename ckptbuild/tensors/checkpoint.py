@@ -24,16 +24,17 @@ class Item(NamedTuple):
     group: str = ""  # the dotted path of that state dict
     alias: str = ""  # another name that patterns are tried on, such as a TF2 variable's own
     packed: bool = False  # a part of a quantised or sparse weight, which means nothing alone
+    unit: str = ""  # what a quantised weight's codes and scales share, once `quantised.marked` has looked
     loose: bool = False  # a weight in no state dict: it is averaged, and exported only where 'key' names it
 
     @property
     def summable(self) -> bool:
-        return self.tensor.dtype.floating and not self.packed
+        return self.tensor.dtype.floating and not self.packed and not self.unit
 
     def dtype_under(self, wanted: DType | None) -> DType:
         """Its type in an output whose floating weights are rounded to `wanted`."""
         own = self.tensor.dtype
-        return wanted if wanted and self.role is Role.WEIGHT and own.kind == "float" and not self.packed else own
+        return wanted if wanted and self.role is Role.WEIGHT and own.kind == "float" and self.summable else own
 
 
 @dataclass(frozen=True)

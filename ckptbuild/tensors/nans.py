@@ -15,7 +15,8 @@ _WORTH_NUMPY = 1 << 26  # elements. Fewer are scanned in less time than NumPy ta
 
 def is_checked(item: Item) -> bool:
     """Whether a NaN in it means a broken model."""
-    return item.role is Role.WEIGHT and item.tensor.dtype.floating and not item.name.endswith(UNINITIALISED)
+    codes = item.unit and item.name.endswith("weight")  # which may be any bits, stored as floats
+    return item.role is Role.WEIGHT and item.tensor.dtype.floating and not (codes or item.name.endswith(UNINITIALISED))
 
 
 def nan_error(label: str, name: str) -> Error:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from ckptbuild import progress
+from ckptbuild.errors import listing
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import nans
 from ckptbuild.tensors.checkpoint import Item
@@ -121,6 +123,8 @@ class Casts(Sums):
 
 def carry(label: str, items: Mapping[str, Item], dtype: DType | None, *, allow_nan: bool) -> dict[str, Item]:
     """Items that go from one checkpoint to an output, with the weights rounded to `dtype` and checked for NaNs."""
+    if dtype and (scales := [item.name for item in items.values() if item.unit and item.tensor.dtype.floating]):
+        progress.notice(f"the parts of quantised weights keep their type, in spite of 'dtype': {listing(scales, 3)}")
     checked = set() if allow_nan else {key for key, item in items.items() if nans.is_checked(item)}
     casts = Casts(label, {items[key].name for key in checked})
     tensors = {key: casts.to(item.name, item.tensor, item.dtype_under(dtype)) for key, item in items.items()}

@@ -55,6 +55,11 @@ class Tensor(ABC):
     def nbytes(self) -> int:
         return self.count * self.dtype.size
 
+    @property
+    def seekable(self) -> bool:
+        """Whether a few elements cost no more than their own bytes to read."""
+        return all(tensor.seekable for tensor in self.inputs)
+
     def blocks(self, scratch: Scratch) -> Iterator[memoryview]:
         """Each block in turn, on this thread. One is valid until the next is taken."""
         mark = scratch.used

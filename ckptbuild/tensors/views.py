@@ -42,6 +42,10 @@ class View(Tensor):
     def settings(self) -> tuple[Shape, int, Shape]:
         return self.shape, self.offset, self.strides
 
+    @property
+    def seekable(self) -> bool:
+        return self.contiguous and self.base.seekable
+
     def over(self, base: Tensor) -> "View":
         """The same view of another tensor."""
         return View(base, self.shape, self.offset, self.strides, tied=self.tied)

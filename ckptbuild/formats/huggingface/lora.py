@@ -2,25 +2,27 @@
 
 An adapter's update is `scale * B @ A`. The mean of such products is not the product of the means, so the factors are
 set side by side instead: the rank is the sum of the ranks, and each B carries its input's weight.
+
+With `target_parameters`, PEFT wraps a module once for each of its adapted parameters, the first innermost
+(`experts.base_layer`, then `experts`). Rank and alpha go by the parameter's name, which the tensors' names lack.
+A stack of experts has stacked factors, stored as matrices: A is [experts, rank, in] and B is [out, rank, experts].
 """
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from itertools import permutations
+from typing import Any, NamedTuple
 
-from ckptbuild.errors import BadFile, Error
+from ckptbuild.errors import BadFile, Error, listing
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, as_file, is_adapter, parsed
 from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.sums import Formula, Sum
-from ckptbuild.tensors.tensor import Tensor
+from ckptbuild.tensors.tensor import Shape, Tensor
+from ckptbuild.tensors.views import View, row_major
 
 FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.*)\.lora_(?:embedding_)?(?P<side>[AB])(\.weight)?")
-# The factor that starts at random, as PEFT, diffusers and kohya's scripts name it.
-_RANDOM = re.compile(r"lora[._](A|down)\b")
 
 # Kinds of adapter that store no product, so that their tensors can be averaged as any weights are.
 _UNFACTORED = ("IA3", "LN_TUNING", "PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CPT", "TRAINABLE_TOKENS")
@@ -30,27 +32,19 @@ _VARIANTS = ("use_dora", "lora_bias", "use_qalora", "use_bdlora", "arrow_config"
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # These say where an update applies, which the tensors' names do not show.
 _PLACES = ("alora_invocation_tokens", "layer_replication", "trainable_token_indices")
+# The order in which the experts of transformers' models declare their parameters.
+_DECLARED = ("gate_up_proj", "up_proj", "down_proj")
+_MOST_ORDERS = 720  # of one module's parameters, that are tried
+
+
+class _Setting(NamedTuple):
+    rank: int
+    scale: float  # what PEFT multiplies the product by
 
 
 def is_factored(checkpoint: Checkpoint) -> bool:
     """Whether it is an adapter that cannot be averaged tensor by tensor with one of another run."""
     return is_adapter(checkpoint) and parsed(checkpoint.files, ADAPTER_CONFIG).get("peft_type") not in _UNFACTORED
-
-
-def refuse_unrelated(terms: Mapping[str, Sequence[Tensor]], labels: Sequence[str]) -> None:
-    """Without a config, factors can only be averaged, which is sound only where they grew from one random start."""
-    factors = [tensors for name, tensors in terms.items() if _RANDOM.search(name)]
-    if not factors:
-        return
-    from ckptbuild.tensors import distance
-
-    for index, (first, second) in enumerate(pairwise(labels)):
-        gap = distance.total(distance.distances([(tensors[index], tensors[index + 1]) for tensors in factors]))
-        if gap.l2 > gap.norm:  # independent starts are about 1.4 norms apart
-            raise Error(
-                f"{first} and {second} hold LoRA factors of different runs, whose mean is not the mean update; "
-                "name their PEFT folders to have them joined, or merge each into its base model first"
-            )
 
 
 def join(inputs: Sequence[Checkpoint], average: Checkpoint, formula: Formula) -> Checkpoint:
@@ -59,37 +53,73 @@ def join(inputs: Sequence[Checkpoint], average: Checkpoint, formula: Formula) ->
     for checkpoint, config in zip(inputs, configs, strict=True):
         if odd := checkpoint.items.keys() ^ average.items.keys():
             raise Error(f"{checkpoint.label}: '{min(odd)}' is not in every adapter; they must adapt the same modules")
+        if _parameters(config) != _parameters(configs[-1]):
+            raise Error(
+                f"{checkpoint.label}: its 'target_parameters' are not those of {average.label}; leave one of them out"
+            )
         if key := next((key for key in _PLACES if config.get(key) != configs[-1].get(key)), None):
             raise Error(f"{checkpoint.label}: its '{key}' is not that of {average.label}; leave one of them out")
-    scales = [_scales(checkpoint, config) for checkpoint, config in zip(inputs, configs, strict=True)]
-
-    # The new scale is the largest share, so that equal adapters with equal weights keep their bits.
-    shares = [
-        {module: weight / formula.divisor * scale for module, scale in own.items()}
-        for weight, own in zip(formula.weights, scales, strict=True)
+    owners: dict[str, list[str]] = {}
+    for factor in filter(None, map(FACTOR.fullmatch, average.items)):
+        owners.setdefault(factor["module"].replace(".base_layer", ""), []).append(factor.string)
+    try:
+        targets = {owner: _targets(owner, keys, configs[-1]) for owner, keys in owners.items()}
+    except (TypeError, re.error) as error:
+        raise _misfit(inputs[-1], str(error)) from error
+    settings = [
+        {name: _setting(checkpoint, config, name) for own in targets.values() for name in own}
+        for checkpoint, config in zip(inputs, configs, strict=True)
     ]
-    scale = max((abs(share) for own in shares for share in own.values()), default=0.0) or 1.0
-    items, ranks = dict(average.items), {}
-    for key, item in average.items.items():
-        if factor := FACTOR.fullmatch(key):
-            axis, module = "AB".index(factor["side"]), factor["module"]
-            parts = []
-            for checkpoint, own in zip(inputs, shares, strict=True):
-                weight = own[module] / scale if axis else 1.0
-                single = replace(formula, labels=[checkpoint.label], weights=[weight], divisor=1.0, keeps=False)
-                parts.append(Sum(key, [checkpoint.items[key].tensor], single, item.tensor.dtype))
-            items[key] = item._replace(tensor=_side_by_side(key, parts, axis, item.tensor.dtype))
-            ranks[module] = items[key].tensor.shape[axis]
+    ranks = {name: sum(own[name].rank for own in settings) for name in settings[-1]}
+    shares = {
+        name: [
+            weight / formula.divisor * own[name].scale for weight, own in zip(formula.weights, settings, strict=True)
+        ]
+        for name in ranks
+    }
+    # The new scale is the largest share, so that equal adapters with equal weights keep their bits. A parameter has
+    # its own, so that adapters with one config can be joined without knowing which wrapper is whose.
+    modules = [name for name in ranks if name in owners]
+    common = _largest([share for name in modules for share in shares[name]])
+    scales = {name: common if name in owners else _largest(shares[name]) for name in ranks}
+    weights = {name: tuple(share / scales[name] for share in own) for name, own in shares.items()}
 
-    def alpha(rank: int) -> float:
-        return whole if math.isclose(whole := round(scale * rank), scale * rank, rel_tol=1e-12) else scale * rank
+    items = dict(average.items)
+    for owner, keys in owners.items():
+        found = _identify(inputs, keys, targets[owner], settings, weights, stacked=owner not in targets[owner])
+        for key, (experts, name) in found.items():
+            axis, dtype, parts = _axis(key), items[key].tensor.dtype, []
+            for checkpoint, weight in zip(inputs, weights[name], strict=True):
+                single = replace(
+                    formula, labels=[checkpoint.label], weights=[weight if axis else 1.0], divisor=1.0, keeps=False
+                )
+                parts.append(Sum(key, [checkpoint.items[key].tensor], single, dtype))
+            items[key] = items[key]._replace(tensor=_side_by_side(key, parts, axis, experts))
 
-    usual = max(ranks.values(), key=list(ranks.values()).count, default=1)
+    def alpha(product: float) -> float:
+        return whole if math.isclose(whole := round(product), product, rel_tol=1e-12) else product
+
+    usual = max(plain := [ranks[name] for name in modules], key=plain.count, default=1)
     # Without the anchor, a pattern also fits every module whose name ends in this one.
-    unusual = {f"^{re.escape(module)}": rank for module, rank in sorted(ranks.items()) if rank != usual}
-    config = configs[-1] | {"r": usual, "lora_alpha": alpha(usual), "use_rslora": False, "rank_pattern": unusual}
-    config["alpha_pattern"] = {module: alpha(rank) for module, rank in unusual.items()}
+    unusual = {f"^{re.escape(name)}": name for name in sorted(ranks) if ranks[name] != usual or name not in owners}
+    config = configs[-1] | {"r": usual, "lora_alpha": alpha(common * usual), "use_rslora": False}
+    config["rank_pattern"] = {pattern: ranks[name] for pattern, name in unusual.items()}
+    config["alpha_pattern"] = {pattern: alpha(scales[name] * ranks[name]) for pattern, name in unusual.items()}
     return replace(average, items=items, files={**average.files, ADAPTER_CONFIG: as_file(config)})
+
+
+def _largest(shares: Sequence[float]) -> float:
+    return max(map(abs, shares), default=0.0) or 1.0
+
+
+def _axis(key: str) -> int:
+    """Where a factor has its rank."""
+    return int(key.removesuffix(".weight").endswith("B"))
+
+
+def _depth(key: str) -> int:
+    """How many of its module's wrappers lie around this factor's."""
+    return len(re.findall(r"\.base_layer(?=(?:\.base_layer)*\.lora_)", key))
 
 
 def refuse_variants(inputs: Sequence[Checkpoint]) -> None:
@@ -106,42 +136,106 @@ def refuse_variants(inputs: Sequence[Checkpoint]) -> None:
             )
 
 
-def _scales(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, float]:
-    """What PEFT multiplies each module's product by."""
+def _parameters(config: dict[str, Any]) -> set[str]:
+    targets = config.get("target_parameters")
+    return set(map(str, targets)) if isinstance(targets, list) else set()
 
-    def setting(module: str, name: str, patterns: str) -> float:
-        fits = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+
+def _targets(owner: str, keys: Sequence[str], config: dict[str, Any]) -> list[str]:
+    """What a module's factors may adapt, as the config's patterns see it: some of its parameters, or itself."""
+
+    def names_it(suffix: object) -> bool:
+        return f".{owner}".endswith(f".{suffix}")
+
+    parameters = [target.rpartition(".") for target in _parameters(config)]
+    own = {f"{owner}.{name}" for module, _, name in parameters if module and names_it(module)}
+    modules = config.get("target_modules") or ()
+    if len(own) <= max(map(_depth, keys)) and parameters:
+        whole = re.fullmatch(modules, owner) if isinstance(modules, str) else any(map(names_it, modules))
+        own |= {f"{owner}.{name}" for module, _, name in parameters if not module and not whole}
+    return sorted(own) or [owner]
+
+
+def _setting(checkpoint: Checkpoint, config: dict[str, Any], target: str) -> _Setting:
+    def find(name: str, patterns: str) -> float:
+        fits = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", target))
         return float(next(fits, config.get(name, 8)))
 
-    scales = {}
     try:
-        for factor in filter(None, map(FACTOR.fullmatch, checkpoint.items)):
-            module, shape = factor["module"], checkpoint.items[factor.string].tensor.shape
-            rank, alpha = setting(module, "r", "rank_pattern"), setting(module, "lora_alpha", "alpha_pattern")
-            if rank != shape["AB".index(factor["side"])] or not math.isfinite(alpha):
-                raise ValueError(f"rank {rank:g} and alpha {alpha:g}, for '{factor.string}' of shape {list(shape)}")
-            scales[module] = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError, re.error) as error:
-        raise BadFile(
-            f"{checkpoint.label}/{ADAPTER_CONFIG}: it does not describe plain factors ({error}); "
-            "restore it from a copy, or merge the adapter into its base model first"
-        ) from error
-    return scales
+        rank, alpha = find("r", "rank_pattern"), find("lora_alpha", "alpha_pattern")
+        if rank < 1 or rank != int(rank) or not math.isfinite(alpha):
+            raise ValueError(f"rank {rank:g} and alpha {alpha:g}, for '{target}'")
+        return _Setting(int(rank), alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    except (ValueError, TypeError, AttributeError, ArithmeticError, re.error) as error:
+        raise _misfit(checkpoint, str(error)) from error
 
 
-def _side_by_side(name: str, parts: Sequence[Sum], axis: int, dtype: DType) -> Tensor:
+def _misfit(checkpoint: Checkpoint, detail: str) -> BadFile:
+    return BadFile(
+        f"{checkpoint.label}/{ADAPTER_CONFIG}: it does not describe plain factors ({detail}); "
+        "restore it from a copy, or merge the adapter into its base model first"
+    )
+
+
+def _identify(
+    inputs: Sequence[Checkpoint],
+    keys: Sequence[str],
+    targets: Sequence[str],
+    settings: Sequence[dict[str, _Setting]],
+    weights: dict[str, tuple[float, ...]],
+    *,
+    stacked: bool,
+) -> dict[str, tuple[int, str]]:
+    """For each factor of one module, its number of experts and its target. Orders that fit must give one result."""
+    wrappers = 1 + max(map(_depth, keys))
+    orders = list(permutations(targets, wrappers)) if math.perm(len(targets), wrappers) <= _MOST_ORDERS else []
+    counts = {order: set[float]() for order in orders}  # of experts; a module's parameters all have as many
+    for checkpoint, own in zip(inputs, settings, strict=True):
+        sizes = {key: (*checkpoint.items[key].tensor.shape, 0, 0)[_axis(key)] for key in keys}
+        counts = {o: seen | {sizes[key] / own[o[_depth(key)]].rank for key in keys} for o, seen in counts.items()}
+        counts = {o: seen for o, seen in counts.items() if seen == {max(1, int(max(seen))) if stacked else 1}}
+        if not counts:
+            shape = list(checkpoint.items[keys[0]].tensor.shape)
+            raise _misfit(checkpoint, f"rank {own[targets[0]].rank}, for '{keys[0]}' of shape {shape}")
+    fitting = {order: int(min(seen)) for order, seen in counts.items()}
+    declared = {order: experts for order, experts in fitting.items() if _is_declared(order[::-1])}
+    for choice in (fitting, declared):
+        if len({(experts, *(weights[target] for target in order)) for order, experts in choice.items()}) == 1:
+            order, experts = min(choice.items())
+            return {key: (experts, order[_depth(key)]) for key in keys}
+    raise Error(
+        f"{inputs[-1].label}: nothing says which of {listing(targets)} '{keys[0]}' adapts, and the adapters scale them "
+        "differently; merge each into its base model, and average those"
+    )
+
+
+def _is_declared(targets: Sequence[str]) -> bool:
+    names = [target.rpartition(".")[2] for target in targets]
+    return names == [name for name in _DECLARED if name in names]
+
+
+def _side_by_side(name: str, parts: Sequence[Sum], axis: int, experts: int) -> Tensor:
     from ckptbuild.tensors.pieces import Assembled, Piece
 
-    def along(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    def along(shape: Shape, size: int) -> Shape:
         return (*shape[:axis], size, *shape[axis + 1 :])
 
-    pieces, rank = [], 0
+    last = parts[-1]
     for part in parts:
-        if along(part.shape, 0) != along(parts[-1].shape, 0):
+        if along(part.shape, 0) != along(last.shape, 0):
             raise Error(
-                f"{part.formula.labels[0]}: '{name}' is {list(part.shape)}, but {list(parts[-1].shape)} in "
-                f"{parts[-1].formula.labels[0]}; the adapters must be for the same base model"
+                f"{part.formula.labels[0]}: '{name}' is {list(part.shape)}, but {list(last.shape)} in "
+                f"{last.formula.labels[0]}; the adapters must be for the same base model"
             )
-        pieces.append(Piece(along([0] * len(part.shape), rank), part))
-        rank += part.shape[axis]
-    return Assembled(dtype, along(parts[-1].shape, rank), pieces)
+    # Seen as one row for each expert's A, or for each of B's outputs, the parts follow each other in every row.
+    rows = last.shape[0] if axis else experts
+    pieces, width = [], 0
+    for part in parts:
+        pieces.append(Piece((0, width), _reshaped(part, (rows, part.count // rows))))
+        width += part.count // rows
+    shape = along(last.shape, sum(part.shape[axis] for part in parts))
+    return _reshaped(Assembled(last.dtype, (rows, width), pieces), shape)
+
+
+def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    return View(tensor, shape, 0, row_major(shape))

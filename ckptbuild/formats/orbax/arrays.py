@@ -102,6 +102,7 @@ class Array(Source):
     """A chunk, often the whole array, can only be decompressed in order. So each is, once, into a temporary file."""
 
     __slots__ = ("array", "item", "lock", "plain", "unpacked", "unread")
+    seekable = False
 
     def __init__(self, item: Tree, name: str, array: Any, *, plain: bool) -> None:
         super().__init__(DTYPES[array.dtype.name], as_shape(array.shape), item.listing, name)

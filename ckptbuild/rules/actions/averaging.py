@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from ckptbuild import formats, progress
 from ckptbuild.errors import Error
 from ckptbuild.formats import parts
-from ckptbuild.formats.huggingface import lora
+from ckptbuild.formats.huggingface import configs, lora
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.rules import weights
-from ckptbuild.rules.actions.exporting import Exporting, flat
+from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_units
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.base import listed
-from ckptbuild.tensors import average, names, nans
+from ckptbuild.tensors import average, names, nans, origins, placeholders
 from ckptbuild.tensors.checkpoint import Checkpoint, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -47,10 +47,36 @@ class Averaging(Work):
         result = [_keyed(checkpoint, keys) for checkpoint, keys in zip(checkpoints, self.keys, strict=False)]
         if all(new is old for new, old in zip(result, checkpoints, strict=True)):
             names.with_key(checkpoints[-1], self.keys[-1])
-        return result
+        return [with_units(checkpoint) for checkpoint in result]
+
+    def check(self, inputs: Sequence[Checkpoint]) -> None:
+        """Refuse inputs, as `keyed` gives them, that do not belong together. It reads only configs and a sample."""
+        policy, allow = self.policy, self.options.get("unrelated") == "allow"
+        for checkpoint in inputs:
+            placeholders.refuse(
+                checkpoint.label, (checkpoint.items[key] for key in policy.combined(checkpoint).values())
+            )
+        if policy.copy:
+            notice_unmatched("copy", policy.copy, average.spellings(inputs[-1]))
+        if not allow:
+            configs.refuse_other_bases(inputs)
+        configs.notice_differences(inputs)
+        for part in parts.components(inputs[-1]):
+            if not self.one_run and lora.is_factored(part.checkpoint):
+                raise Error(
+                    f"{inputs[-1].label}: '{part.place}' is an adapter, and those of different runs are joined, not "
+                    f"averaged; name their own folders, such as {part.checkpoint.label}"
+                )
+        if self._joins(inputs):
+            lora.refuse_variants(inputs)
+        elif not self.one_run and len(inputs) > 1:
+            origins.check(inputs, policy, allow=allow)
+
+    def _joins(self, inputs: Sequence[Checkpoint]) -> bool:
+        return not self.one_run and lora.is_factored(inputs[-1])
 
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
-        checkpoint = _keyed(checkpoint, keys)
+        checkpoint = with_units(_keyed(checkpoint, keys))
         if not whole:
             combined = {
                 name: checkpoint.items[key].tensor for name, key in sorted(self.policy.combined(checkpoint).items())
@@ -68,21 +94,9 @@ class Averaging(Work):
         inputs, policy = self.keyed(checkpoints), self.policy
         given = weights.weights(self.options, len(inputs))
         formula = self.formula(inputs, given, weights.divisor(self.options, given))
-        for pattern in policy.copy:
-            if not any(names.matches([pattern], key, item.name, item.alias) for key, item in inputs[-1].items.items()):
-                progress.notice(f"'copy' has the pattern '{pattern}', which matches no tensor")
-        for part in parts.components(inputs[-1]):
-            if not self.one_run and lora.is_factored(part.checkpoint):
-                raise Error(
-                    f"{inputs[-1].label}: '{part.place}' is an adapter, and those of different runs are joined, not "
-                    f"averaged; name their own folders, such as {part.checkpoint.label}"
-                )
-        if self.one_run or not lora.is_factored(inputs[-1]):
-            terms = average.terms(inputs, policy)
-            if not self.one_run:
-                lora.refuse_unrelated(terms, formula.labels)
-            return self.finish(average.average(inputs[-1], terms, formula, policy))
-        lora.refuse_variants(inputs)
+        self.check(inputs)
+        if not self._joins(inputs):
+            return self.finish(average.average(inputs[-1], average.terms(inputs, policy), formula, policy))
         policy = replace(policy, copy=[*policy.copy, lora.FACTOR.pattern + "$"])
         joined = lora.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
         if self.format != joined.format:

@@ -7,9 +7,10 @@ from typing import Any
 from ckptbuild import formats, progress
 from ckptbuild.errors import Error, listing
 from ckptbuild.formats import parts
+from ckptbuild.formats.huggingface import configs
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.base import listed
-from ckptbuild.tensors import names
+from ckptbuild.tensors import names, pipeline, placeholders, quantised
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -24,7 +25,7 @@ class Exporting(Work):
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
         # Which variables a graph lists may take TensorFlow to find out, so then all are counted.
         by_graph = self.options.keys() & {"variables", "meta", "graph"}
-        chosen = checkpoint.items if by_graph else self._chosen(checkpoint, keys)
+        chosen = checkpoint.items if by_graph else self._chosen(checkpoint.label, self._offered(checkpoint, keys))
         kept = {key: checkpoint.items[key] for key in (*chosen, *(self._structural(checkpoint, chosen) or ()))}
         files = checkpoint.files if self.format == "huggingface" else {}
         return {key: item.tensor for key, item in kept.items()} | {f"/{name}": file for name, file in files.items()}
@@ -40,10 +41,10 @@ class Exporting(Work):
         """A folder has room for every part of a checkpoint, so there none need be chosen."""
         return keys or (names.groups(checkpoint) if self.format == "huggingface" and parts.is_tree(checkpoint) else [])
 
-    def _chosen(self, checkpoint: Checkpoint, keys: Sequence[str]) -> dict[str, Item]:
-        """The items to export, under their own keys."""
+    def _offered(self, checkpoint: Checkpoint, keys: Sequence[str]) -> dict[str, Item]:
+        """The items that patterns choose from, under their own keys."""
         options, keys = self.options, self._keys(checkpoint, keys)
-        checkpoint = names.with_key(checkpoint, keys) if keys else names.the_model(checkpoint)
+        checkpoint = with_units(names.with_key(checkpoint, keys) if keys else names.the_model(checkpoint))
         groups = names.groups(checkpoint)
         roles = (Role.WEIGHT, Role.OPTIMIZER) if options.get("optimizer") == "keep" else (Role.WEIGHT,)
         items = {key: item for key, item in checkpoint.items.items() if item.role in roles}
@@ -58,7 +59,10 @@ class Exporting(Work):
             items = names.unwrapped(items)
         if len(groups) > 1:
             items = {key: item._replace(name=names.full_name(item)) for key, item in items.items()}
-        include, exclude = listed(options.get("include")), listed(options.get("exclude"))
+        return items
+
+    def _chosen(self, label: str, items: Mapping[str, Item]) -> dict[str, Item]:
+        include, exclude = listed(self.options.get("include")), listed(self.options.get("exclude"))
         chosen = {
             key: item
             for key, item in items.items()
@@ -68,24 +72,50 @@ class Exporting(Work):
         if not chosen:
             those = f"; they are {listing(item.name for item in items.values())}" if items else ""
             fact = "'include' and 'exclude' leave none of its weights" if items else "it holds no weights"
-            raise Error(f"{checkpoint.label}: {fact}{those}")
+            raise Error(f"{label}: {fact}{those}")
         return chosen
 
-    def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
-        (checkpoint,) = checkpoints
-        options, chosen = self.options, self._chosen(checkpoint, self.keys[0])
+    def _check(self, label: str, offered: Mapping[str, Item], chosen: Mapping[str, Item]) -> None:
+        placeholders.refuse(label, chosen.values())
         for item in chosen.values():
             if item.packed:
                 raise Error(
-                    f"{checkpoint.label}: '{item.name}' is part of a quantised or sparse weight, which has no flat "
+                    f"{label}: '{item.name}' is part of a quantised or sparse weight, which has no flat "
                     "form; export the dense model, or leave it out with 'exclude'"
                 )
-        dtype = DTYPES[options["dtype"]] if "dtype" in options else None
+            if item.unit and item.tensor.dtype.floating and "quantize" in self.options:
+                raise Error(f"{label}: '{item.name}' is part of a weight that is quantised already; remove 'quantize'")
+        units = {item.unit for item in chosen.values() if item.unit}
+        if parted := [item.name for key, item in offered.items() if item.unit in units and key not in chosen]:
+            progress.notice(f"left out, though other parts of their quantised weights are kept: {listing(parted)}")
+        every = [name for item in offered.values() for name in (item.name, item.alias)]
+        kept = [item.name for item in chosen.values()]
+        for key, patterns, among in (
+            ("include", listed(self.options.get("include")), every),
+            ("exclude", listed(self.options.get("exclude")), every),
+            ("rename", list(self.options.get("rename", ())), kept),
+        ):
+            notice_unmatched(key, patterns, among)
+
+    def _carried(self, label: str, items: Mapping[str, Item]) -> dict[str, Item]:
+        dtype = DTYPES[self.options["dtype"]] if "dtype" in self.options else None
+        return carry(label, items, dtype, allow_nan=self.options.get("nonfinite") == "allow")
+
+    def check_weights(self, checkpoint: Checkpoint) -> None:
+        """Read the weights through, and refuse what `lay_out` would, where a framework writes the output."""
+        weights = with_units(checkpoint).weights()
+        placeholders.refuse(checkpoint.label, weights.values())
+        tensors = dict.fromkeys(item.tensor for item in self._carried(checkpoint.label, weights).values())
+        pipeline.each_block(list(tensors), lambda index, start, data: None)
+
+    def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
+        (checkpoint,) = checkpoints
+        options, offered = self.options, self._offered(checkpoint, self.keys[0])
+        chosen = self._chosen(checkpoint.label, offered)
+        self._check(checkpoint.label, offered, chosen)
         items = {
             key: item._replace(name=names.renamed(item.name, options.get("rename", {})))
-            for key, item in carry(
-                checkpoint.label, chosen, dtype, allow_nan=options.get("nonfinite") == "allow"
-            ).items()
+            for key, item in self._carried(checkpoint.label, chosen).items()
         }
         beside = [key for key in names.beside_the_model(checkpoint) if key not in self._keys(checkpoint, [])]
         if beside and not self.keys[0]:
@@ -100,6 +130,16 @@ class Exporting(Work):
         slim = checkpoint if options.get("optimizer") == "keep" else checkpoint.without_optimizer()
         kept = {key: checkpoint.items[key] for key in structural} | items
         return formats.layout(self.format, replace(slim.with_items(kept), format=self.format), options)
+
+
+def with_units(checkpoint: Checkpoint) -> Checkpoint:
+    return quantised.marked(checkpoint, declared=configs.declares_quantisation(checkpoint))
+
+
+def notice_unmatched(key: str, patterns: Sequence[str], among: Sequence[str]) -> None:
+    for pattern in patterns:
+        if not names.matches([pattern], *among):
+            progress.notice(f"'{key}' has the pattern '{pattern}', which matches no tensor")
 
 
 def flat(checkpoint: Checkpoint, items: Mapping[str, Item], name: str, options: Mapping[str, Any]) -> Layout:

@@ -1,0 +1,74 @@
+"""What the configs of checkpoints say of their weights, and whether they agree."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ckptbuild import progress
+from ckptbuild.errors import BadFile, Error, listing
+from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, parsed
+from ckptbuild.tensors.checkpoint import Checkpoint
+
+_MODEL_CONFIG = "config.json"
+_INCIDENTAL = re.compile(r".*(_version|_path|_commit_hash)")
+_SETS = ("target_modules", "target_parameters", "exclude_modules")  # which PEFT writes in any order
+
+
+def _read(checkpoint: Checkpoint, name: str) -> dict[str, dict[str, Any]]:
+    """The configs of this name, in any folder. One that is no JSON object says nothing, and is carried as it is."""
+    configs = {}
+    for path in checkpoint.files:
+        if posixpath.basename(path) == name:
+            try:
+                configs[path] = parsed(checkpoint.files, path)
+            except BadFile:
+                continue
+    return configs
+
+
+def declares_quantisation(checkpoint: Checkpoint) -> bool:
+    configs = _read(checkpoint, _MODEL_CONFIG).values()
+    own_file = any(re.fullmatch(r"(.*[/_])?quant\w*_config\.json", path) for path in checkpoint.files)
+    return own_file or any(
+        {"quantization_config", "compression_config"} & set(key.split(".")) for c in configs for key, _ in _settings(c)
+    )
+
+
+def refuse_other_bases(checkpoints: Sequence[Checkpoint]) -> None:
+    """Adapters must be for one model. A config that names none may be for any."""
+    first: dict[tuple[str, str], tuple[str, str]] = {}
+    for checkpoint in reversed(checkpoints):
+        for path, config in _read(checkpoint, ADAPTER_CONFIG).items():
+            for key in filter(config.get, ("base_model_name_or_path", "revision")):
+                ours = posixpath.normpath(str(config[key]))
+                label, theirs = first.setdefault((path, key), (checkpoint.label, ours))
+                if ours != theirs:
+                    raise Error(
+                        f"{checkpoint.label}: it adapts another base model than {label} ('{key}' is {ours}, not "
+                        f"{theirs}); leave one out, or set 'unrelated: allow' if both name the same weights"
+                    )
+
+
+def notice_differences(checkpoints: Sequence[Checkpoint]) -> None:
+    for name in (_MODEL_CONFIG, ADAPTER_CONFIG):
+        *older, newest = (_read(checkpoint, name) for checkpoint in checkpoints)
+        for path, config in newest.items():
+            ours = set(_settings(config))
+            keys = {key for own in older if path in own for key, _ in ours ^ set(_settings(own[path]))}
+            if keys:
+                those = listing(f"'{key}'" for key in sorted(keys))
+                progress.notice(f"the inputs' {path} differ in {those}; the output follows the newest")
+
+
+def _settings(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each setting under its dotted path, but for those that are unset: an older library does not write them."""
+    for key, value in config.items():
+        if not value or _INCIDENTAL.fullmatch(key):
+            continue
+        if isinstance(value, dict):
+            yield from _settings(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            yield prefix + key, (frozenset if key in _SETS else tuple)(map(str, value))
+        else:
+            yield prefix + key, value
