@@ -153,6 +153,17 @@ def test_an_unknown_file_is_described(project, data, look):
     assert look in refusal(project, "model.pt")
 
 
+def test_such_files_travel_with_a_model(project):
+    for step in (1, 3):
+        tiny.save(project, f"run/checkpoint-{step}/model.safetensors", step)
+        project.write(f"run/checkpoint-{step}/config.json", "{}")
+        np.save(project / f"run/checkpoint-{step}/speakers.npy", np.ones(2))
+        (project / f"run/checkpoint-{step}/vocab.gz").write_bytes(gzip.compress(b"words"))
+    project.run("average", "run", "-o", "mean")
+    assert np.load(project / "mean/speakers.npy").tolist() == [1, 1]
+    assert gzip.decompress((project / "mean/vocab.gz").read_bytes()) == b"words"
+
+
 def test_a_zip_of_a_folder_is_no_damaged_pytorch_file(project):
     zipped("code/data/train.csv", "code/main.py")(project / "code.zip")
     assert "unpack it" in refusal(project, "code.zip")

@@ -80,6 +80,12 @@ def identify(entry: Entry) -> str:
     return next((name for name in FORMATS if module_of(name).recognise(entry, head)), "")
 
 
+def checkpoint_format(entry: Entry) -> str:
+    """As `identify`, but '' for a format that is not read. A Git LFS pointer counts: it may stand for any."""
+    name = identify(entry)
+    return "" if name == "unusable" and not module_of(name).is_pointer(entry) else name
+
+
 def read(entry: Entry) -> "Checkpoint":
     """Open a checkpoint of any format. A folder that no format recognises is taken for the parts of one."""
     name = identify(entry) or ("parts" if entry.is_folder() else "unusable")

@@ -127,7 +127,7 @@ class _Tree:
 
 
 def _kind(entry: Entry) -> str:
-    return "" if side_files.CONVERTED.fullmatch(entry.name) or not entry.exists() else formats.identify(entry)
+    return "" if side_files.CONVERTED.fullmatch(entry.name) or not entry.exists() else formats.checkpoint_format(entry)
 
 
 def _is_model(entry: Entry) -> bool:

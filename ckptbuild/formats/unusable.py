@@ -16,6 +16,7 @@ class _Kind(NamedTuple):
 
 
 _END = 1 << 16
+_POINTER = b"version https://git-lfs"
 _MEMBER = rb"PK\x03\x04.{26}"  # then the name of a zip archive's first
 _PT2 = _MEMBER + rb"[^/]*/(data/(weights|constants|aotinductor|sample_inputs)/|models/\w+\.json|archive_format)"
 _ZERO = _MEMBER + rb"\w*zero_pp_rank_\d+_mp_rank_\d+_optim_states/"
@@ -33,7 +34,7 @@ KERAS_SHARDS = "load the model with Keras, and save it again with max_shard_size
 
 # fmt: off
 _KINDS = (
-    _Kind("a Git LFS pointer, not the file itself", "fetch it with 'git lfs pull'", rb"version https://git-lfs"),
+    _Kind("a Git LFS pointer, not the file itself", "fetch it with 'git lfs pull'", _POINTER),
     _Kind("a torch.export (.pt2) archive", "save torch.export.load(path).state_dict with torch.save",
           _PT2 + b"|" + _MEMBER + rb"serialized_exported_program"),
     _Kind("one rank's shard of a DeepSpeed ZeRO checkpoint",
@@ -86,6 +87,10 @@ def is_pytorch_lookalike(head: bytes) -> bool:
     return re.match(_PT2 + b"|" + _ZERO, head, re.DOTALL) is not None
 
 
+def is_pointer(entry: Entry) -> bool:
+    return entry.is_file() and (file := entry.open()).read(0, min(file.size, len(_POINTER))) == _POINTER
+
+
 def _starting_as(head: bytes) -> list[_Kind]:
     return [kind for kind in _KINDS if re.match(kind.start, head, re.DOTALL)]
 
@@ -108,7 +113,7 @@ def read(entry: Entry) -> NoReturn:
     sample = b"\0".join((entry.name.encode(errors="replace"), start, file.read(file.size - size, size)))
     for kind in _starting_as(start[:HEAD]):
         if re.search(kind.mark, sample):
-            unread = "" if kind is _KINDS[0] else ", which ckptbuild does not read"
+            unread = "" if kind.start == _POINTER else ", which ckptbuild does not read"
             raise BadFile(f"{entry}: {kind.name}{unread}; {kind.remedy}")
     look = next(look for pattern, look in _LOOKS if re.match(pattern, start))
     raise BadFile(f"{entry}: not a checkpoint: {look}")

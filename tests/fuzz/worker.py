@@ -26,6 +26,7 @@ WATCHED = {
     **{"tf": r"\.tensorflow|pieces", "tfjs": r"\.tfjs\.", "keras": "keras|zips", "zip": "zips", "npz": "npz|zips"},
     **{
         "safetensors": "safetensors",
+        "unusable": "unusable|safetensors",
         "huggingface": "huggingface",
         "metrics": "tables",
         "tensorboard": "tensorboard|wire",

@@ -81,6 +81,9 @@ def _offered(names: Sequence[str]) -> list[_Weights]:
 def _main(folder: Entry, names: Sequence[str]) -> _Weights:
     offered = _offered(names)
     if not offered:
+        for name in filter(is_shard, names):
+            if name.startswith("shard-"):  # those of torch.distributed.checkpoint get no index, and say what to do
+                formats.read(folder / name)
         raise Unfinished(f"{folder}: it has shards but no index of them; copy it again, or leave it out")
     offered = [weights for weights in offered if not weights.variant] or offered
     first = offered[0]

@@ -116,7 +116,7 @@ def _examine(entry: Entry, weights: Mapping[str, Tensor]) -> tuple[list[str], st
             return [], "too large to carry along, so left out"
         if CONVERTED.fullmatch(inner.name):
             return [], other
-        if inner.exists() and not inner.name.endswith(_TEXT) and formats.identify(inner):
+        if inner.exists() and not inner.name.endswith(_TEXT) and formats.checkpoint_format(inner):
             if inner.is_folder() or _is_model(inner, weights):
                 return [], other
             tensors = True
