@@ -65,6 +65,11 @@ def checkpoint(name="input", opened=None, wrap=lambda data: data):
     return parse
 
 
+def refused(data):
+    with suppress(Error):
+        formats.read(put("input", data))
+
+
 def torch_pickles():
     return [
         zipfile.ZipFile(f"torch/{name}.pt").read(f"{name}/data.pkl")
@@ -208,7 +213,7 @@ PARSERS = {
     "tfjs": Parser(files(_TFJS), checkpoint(_TFJS, "tfjs"), json=True),
     "dcp": Parser(files("dcp/.metadata"), checkpoint("dcp/.metadata", "dcp")),
     "keras": Parser(files("*.keras"), checkpoint()),
-    "unusable": Parser(files("unusable/*"), checkpoint()),
+    "unusable": Parser(files("unusable/*"), refused),
     "metrics": Parser(files("metrics/*"), metrics),
     "tensorboard": Parser(files("events/*"), lambda data: tensorboard.read(put("input", data))),
     "manifest": Parser(files("manifest*.yaml"), manifest, json=True),
