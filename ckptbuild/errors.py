@@ -29,6 +29,14 @@ class TooFew(Error):
     """A selection that more checkpoints would satisfy."""
 
 
+class NoCheckpoints(TooFew):
+    """A source with no checkpoint at all."""
+
+    @property
+    def fact(self) -> str:
+        return str(self).partition(";")[0]
+
+
 class InputChanged(Error):
     """An input that changed or vanished while it was being read."""
 

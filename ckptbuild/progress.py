@@ -15,6 +15,7 @@ class Progress:
         self.total = 0
         self.done = 0
         self.notices: list[str] = []
+        self.passing: set[str] = set()  # the notices that are about this build, and not about its result
         self.details: dict[str, Any] = {}  # findings to keep with the output's record, as JSON
         self.cancelled = False
 
@@ -22,6 +23,9 @@ class Progress:
         if self.cancelled:
             raise Cancelled
         self.done += size
+
+    def lasting(self) -> list[str]:
+        return [text for text in self.notices if text not in self.passing]
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -39,8 +43,10 @@ def current() -> Progress:
     return _current.get() or Progress()
 
 
-def notice(text: str) -> None:
-    """Tell the user of a decision that they might not expect."""
-    notices = current().notices
-    if text not in notices:
-        notices.append(text)
+def notice(text: str, *, passing: bool = False) -> None:
+    """Tell the user of a decision that they might not expect. An action's notice is kept in the output's record."""
+    job = current()
+    if text not in job.notices:
+        job.notices.append(text)
+    if passing:
+        job.passing.add(text)

@@ -4,29 +4,31 @@ import heapq
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from queue import SimpleQueue
+from collections.abc import Sequence
+from dataclasses import replace
+from queue import Empty, SimpleQueue
 
 from ckptbuild.engine import graph, staleness
 from ckptbuild.engine.job import Job
 from ckptbuild.engine.outcome import Listener, Outcome
-from ckptbuild.engine.target import Settings, Target
-from ckptbuild.engine.workspace import Home, Workspace
-from ckptbuild.errors import InputChanged, TooFew
+from ckptbuild.engine.target import Settings
+from ckptbuild.engine.workspace import Project, Workspace
+from ckptbuild.errors import Error, InputChanged, TooFew
 from ckptbuild.storage import entries
+from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import THREADS
 
 _ATTEMPTS = 4  # for a target whose inputs a trainer replaces while it is being built
 _SAVE_SECONDS = 2.0
 _CLUSTER_JOBS = 64
+_PAUSE_SECONDS = 0.25  # between looks for new checkpoints to sum, while other targets are being made
 
 # For each target that failed: what it was built from, and why it failed. It is not tried again on the same.
-Failures = dict[str, tuple[object, Exception]]
+Failures = dict[str, tuple[object, str]]
 
 
 def build(
-    home: Home,
-    targets: Mapping[str, Target],
+    project: Project,
     wanted: Sequence[str],
     settings: Settings,
     listener: Listener,
@@ -34,23 +36,23 @@ def build(
 ) -> list[Outcome]:
     """Bring targets up to date. A dry run writes nothing at all."""
     entries.refresh()
-    names, failures = graph.ordered(targets, wanted), {} if failures is None else failures
+    names, failures = graph.ordered(project.targets, wanted), {} if failures is None else failures
     if settings.dry_run:
-        return _Run(Workspace(home, targets), names, settings, listener, failures).finish()
-    with home.exclusive(listener.waiting):
-        workspace = Workspace(home, targets, forgetful=settings.force)
+        return _Run(Workspace(project), names, settings, listener, failures).finish()
+    with project.home.exclusive(listener.waiting):
+        workspace = Workspace(project, forgetful=settings.force)
         try:
             return _Run(workspace, names, settings, listener, failures).finish()
         finally:
             workspace.save()
 
 
-def compare_with_lock(home: Home, targets: Mapping[str, Target], wanted: Sequence[str]) -> list[Outcome]:
+def compare_with_lock(project: Project, wanted: Sequence[str]) -> list[Outcome]:
     """Staleness by recipes alone, for a clone that has no checkpoints."""
-    workspace = Workspace(home, targets)
+    workspace = Workspace(project)
     outcomes: dict[str, Outcome] = {}
-    for name in graph.ordered(targets, wanted):
-        job = Job(targets[name], workspace, Settings(dry_run=True))
+    for name in graph.ordered(project.targets, wanted):
+        job = Job(project.targets[name], workspace, Settings(dry_run=True))
         outcome = outcomes[name] = job.outcome
         outcome.reasons = staleness.of_recipe(job.target, job.record)
         outcome.reasons += (f"{other} is stale" for other in job.target.after if outcomes[other].state == "stale")
@@ -66,7 +68,7 @@ class _Run:
         self.workspace, self.names, self.settings = workspace, names, settings
         self.listener, self.failures = listener, failures
         self.outcomes: dict[str, Outcome] = {}
-        self.outputs: dict[str, str] = {}
+        self.outputs: dict[str, Entry] = {}
         self.blockers = {name: set(workspace.targets[name].after) for name in names}
         self.followers: dict[str, list[tuple[int, str]]] = {name: [] for name in names}
         for place, name in enumerate(names):
@@ -86,7 +88,7 @@ class _Run:
                 if self.ready and len(self.running) < most and self.made.empty():
                     self.begin(heapq.heappop(self.ready)[1])
                 else:
-                    job = self.made.get()
+                    job = self.wait()
                     self.running.pop(job).join()
                     self.end(job)
         finally:
@@ -97,6 +99,36 @@ class _Run:
                     thread.join()
                 self.note(job)
         return [self.outcomes[name] for name in self.names]
+
+    def wait(self) -> Job:
+        """The next job to end. Under `watch`, the running sums meanwhile take in the checkpoints that arrive."""
+        sums = [name for name in self.names if self.workspace.targets[name].accumulates] if self.settings.interval else []
+        pause = _PAUSE_SECONDS
+        while True:
+            try:
+                return self.made.get(timeout=min(pause, self.settings.interval or pause) if sums else None)
+            except Empty:
+                began, busy = time.monotonic(), {job.target.name for job in self.running}
+                entries.refresh()
+                for name in sums:
+                    if name not in busy and all(other in self.outputs for other in self.workspace.targets[name].after):
+                        self.extend_sum(name)
+                pause = max(_PAUSE_SECONDS, 4 * (time.monotonic() - began))
+
+    def extend_sum(self, name: str) -> None:
+        """The output waits for the next round, since a command may be reading it. That round also reports any failure."""
+        job = Job(self.workspace.targets[name], self.workspace, replace(self.settings, force=False))
+        job.check(self.outputs)
+        if job.outcome.state == "stale" and job.plan and job.plan.reasons and not self.has_failed(job):
+            job.make(sum_only=True)
+            self.remember_failure(job)
+
+    def has_failed(self, job: Job) -> bool:
+        return job.target.name in self.failures and self.failures[job.target.name][0] == job.failure_key
+
+    def remember_failure(self, job: Job) -> None:
+        if job.plan and job.outcome.error and not isinstance(job.outcome.cause, InputChanged | TooFew | OSError):
+            self.failures[job.target.name] = job.failure_key, job.outcome.error
 
     def begin(self, name: str) -> None:
         job = Job(self.workspace.targets[name], self.workspace, self.settings)
@@ -110,8 +142,8 @@ class _Run:
         else:
             job.check(self.outputs)
         if outcome.state == "stale" and not self.settings.dry_run:
-            if name in self.failures and self.failures[name][0] == job.circumstances:
-                job.fail(self.failures[name][1])
+            if self.has_failed(job):
+                job.fail(Error(self.failures[name][1]))
             else:
                 self.listener.started(name, job.progress)
                 self.running[job] = threading.Thread(target=self.make, args=(job,))
@@ -128,7 +160,7 @@ class _Run:
     def note(self, job: Job) -> None:
         if job.record and job.outcome.state in ("built", "restored", "fresh"):
             self.workspace.lock.set(job.target.name, job.record)
-            self.outputs[job.target.name] = self.workspace.output_of(job.target.name, job.record)
+            self.outputs[job.target.name] = self.workspace.entry(job.record["output"])
 
     def end(self, job: Job) -> None:
         name, outcome = job.target.name, job.outcome
@@ -140,8 +172,7 @@ class _Run:
         self.note(job)
         if outcome.cause:
             self.stopping |= not (self.settings.keep_going or self.settings.dry_run)
-            if job.plan and not isinstance(outcome.cause, InputChanged | TooFew | OSError):
-                self.failures[name] = job.circumstances, outcome.cause
+            self.remember_failure(job)
         elif outcome.state in ("built", "restored") and time.monotonic() - self.saved > _SAVE_SECONDS:
             self.workspace.lock.save()
             self.saved = time.monotonic()

@@ -7,6 +7,7 @@ files before the result that names them, and is checked when read. So a loss or 
 import json
 import os
 import re
+import stat
 import time
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from ckptbuild import progress
 from ckptbuild.engine.lock import Record, check
 from ckptbuild.engine.publish import Sealed, seal
 from ckptbuild.errors import Error
-from ckptbuild.storage import digests, durable
+from ckptbuild.storage import digests, durable, system, trees
 from ckptbuild.storage.entries import Entry, is_url, store_of
 from ckptbuild.storage.sink import Sink
 from ckptbuild.storage.threads import Scratch, spread
@@ -56,20 +57,17 @@ class Cache:
             return None
         try:
             result = self._result(key)
-            if "" not in result["files"]:
-                os.makedirs(staged)
-            for name, digest in result["files"].items():
-                path = (Entry(staged) / name).path if name else staged
-                _copy(self._at("files", digest), path)
-                if name in result["executable"]:
-                    os.chmod(path, os.stat(path).st_mode | 0o111)
+            self._unpack(result, staged)
             sealed = seal(staged)
             if damaged := [digest for name, digest in result["files"].items() if sealed.files.get(name) != digest]:
                 for digest in damaged:
                     self.store.remove(self._at("files", digest).path)
                 raise ValueError("a file fails its digest")
+            for name, mode in reversed(result.get("modes", {}).items()):
+                if name not in sealed.links:
+                    os.chmod(_inside(staged, name), mode & 0o777)
         except _DAMAGE as error:
-            progress.notice(f"not restored from the cache ({error})")
+            progress.notice(f"not restored from the cache ({error})", passing=True)
             durable.remove(staged)
             return None
         if not is_url(self.location):
@@ -77,16 +75,32 @@ class Cache:
                 os.utime(self._at("results", key).path)  # pruning goes by last use
         return result["record"], sealed
 
+    def _unpack(self, result: dict[str, Any], staged: str) -> None:
+        for name in result.get("folders", [] if "" in result["files"] else [""]):
+            os.makedirs(_inside(staged, name), exist_ok=True)
+        for name, digest in result["files"].items():
+            _copy(self._at("files", digest), path := _inside(staged, name))
+            if name in result["executable"]:
+                os.chmod(path, os.stat(path).st_mode | 0o111)
+        for name, text in result.get("links", {}).items():
+            os.symlink(text, _inside(staged, name))
+
     def keep(self, key: str, record: Record, sealed: Sealed) -> None:
         """Store an output. A cache that cannot be written does not fail a build."""
-        paths = {name: os.path.join(sealed.path, name) if name else sealed.path for name in sealed.files}
-        executable = [name for name, path in paths.items() if os.stat(path).st_mode & 0o100]
-        result = {"record": record, "files": sealed.files, "executable": executable}
+        paths = {name: trees.path_of(sealed.path, name) for name in sealed.files}
+        modes, umask = trees.modes(sealed.path), system.umask(os.path.dirname(sealed.path))
+        folders = [name for name, mode in modes.items() if stat.S_ISDIR(mode)]
+        # Only a mode that was set on purpose is kept. The others follow the umask of whoever restores them.
+        usual = dict.fromkeys(paths, 0o666 & ~umask) | dict.fromkeys(folders, 0o777 & ~umask)
+        chosen = {name: modes[name] & 0o777 for name, mode in usual.items() if modes[name] & 0o777 != mode}
+        result = {"record": record, "files": sealed.files, "executable": [n for n in paths if modes[n] & 0o100]}
+        result |= {"folders": folders, "links": sealed.links, "modes": dict(sorted(chosen.items()))}
+        private = any(not mode & 0o044 for mode in chosen.values())
         try:
             for name, digest in sealed.files.items():
                 stored = self._at("files", digest)
                 if stored.stamp is None or stored.stamp.size != os.path.getsize(paths[name]):
-                    self._upload(paths[name], stored)
+                    self._upload(paths[name], stored, private)
             with open(note := f"{sealed.path}.result", "w", encoding="utf-8") as file:
                 json.dump({"result": result, "check": digests.of_value([key, result])}, file)
             self._upload(note, self._at("results", key))
@@ -95,11 +109,11 @@ class Cache:
                     with suppress(OSError):  # they may be another user's
                         durable.remove_rivals(self._at(kind).path, names)
         except (Error, OSError) as error:
-            progress.notice(f"not stored in the cache ({error})")
+            progress.notice(f"not stored in the cache ({error})", passing=True)
 
-    def _upload(self, source: str, destination: Entry) -> None:
+    def _upload(self, source: str, destination: Entry, private: bool = False) -> None:
         try:
-            self.store.upload(source, destination.path)
+            self.store.upload(source, destination.path, private=private)
         except FileNotFoundError:  # a build that has stored the same removes its rivals' copies
             if not destination.afresh().exists():
                 raise
@@ -124,6 +138,14 @@ class Cache:
                 self.store.remove(path)
                 removed, freed = removed + 1, freed + stamp.size
         return Pruned(removed, freed, size)
+
+
+def _inside(staged: str, name: str) -> str:
+    """A name from the cache may lead out neither by itself nor through a link."""
+    path = (Entry(staged) / name).path if name else staged
+    if os.path.realpath(path) != os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(staged)), os.path.basename(staged), name)):
+        raise ValueError("it names a file outside the output")
+    return path
 
 
 def _copy(source: Entry, path: str) -> None:

@@ -1,46 +1,36 @@
-"""Removes outputs, but only those that are still as ckptbuild wrote them."""
+"""Removes outputs, but only those that can be made again."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ckptbuild.engine.publish import staging
-from ckptbuild.engine.target import Target
-from ckptbuild.engine.workspace import Home, Workspace
-from ckptbuild.storage.entries import relative, resolve
+from ckptbuild.engine.retention import Retention, Verdict
+from ckptbuild.engine.target import Settings
+from ckptbuild.engine.workspace import Project, Workspace
 
 
 class Cleaned(NamedTuple):
     removed: list[str]
     kept: list[str]  # edited by hand
-    irreplaceable: list[str]  # which go only when their targets are named
+    irreplaceable: list[str]
 
 
-def clean(
-    home: Home, targets: Mapping[str, Target], names: Sequence[str], waiting: Callable[[], None], *, dry_run: bool
-) -> Cleaned:
+def clean(project: Project, names: Sequence[str], waiting: Callable[[], None], *, dry_run: bool) -> Cleaned:
     """With no names, also the outputs of targets that have left the manifest. Backups and running sums stay."""
-    result = Cleaned([], [], [])
-    with home.exclusive(waiting):
-        workspace = Workspace(home, targets)
-        records = workspace.lock.targets
-        paths = [path for name in names or targets for path in targets[name].outputs]
-        paths += (workspace.output_of(name, records[name]) for name in names or records if name in records)
-        paths += () if names else (resolve(home.root, output) for output in workspace.lock.former)
-        unnamed = (name for name in targets if name in records and name not in names)
-        precious = {workspace.output_of(n, records[n]) for n in unnamed if targets[n].is_irreplaceable(records[n])}
-        for path in dict.fromkeys(paths):
-            if not dry_run:
-                workspace.sweep(path)
-            if (ours := workspace.wrote(path)) and (digest := workspace.content(path)):
-                label = relative(home.root, path)
-                if digest not in ours:
-                    result.kept.append(label)
-                elif path in precious:
-                    result.irreplaceable.append(label)
-                else:
-                    result.removed.append(label)
-                    if not dry_run:
-                        with staging(workspace, path) as aside:
-                            os.rename(path, aside)  # a folder goes whole, or not at all
-    return result
+    with project.home.exclusive(waiting):
+        workspace = Workspace(project)
+        records, retention = workspace.lock.targets, Retention(workspace, Settings())
+        labels = [records[name]["output"] for name in names or records if name in records]
+        recorded = map(workspace.entry, [*labels, *(() if names else workspace.lock.former)])
+        declared = (output for name in names or project.targets for output in project.targets[name].outputs)
+        outputs = {output.path: output.label for output in (*declared, *recorded)}
+        # All are judged first, since one may be the input of another.
+        verdicts = {path: retention.judge(path) for path in outputs if workspace.wrote(path) and os.path.lexists(path)}
+        for path in () if dry_run else outputs:
+            workspace.sweep(path)
+            if verdicts.get(path) is Verdict.REPLACEABLE:
+                with staging(workspace, path) as aside:
+                    os.rename(path, aside)  # a folder goes whole, or not at all
+    kinds = (Verdict.REPLACEABLE, Verdict.EDITED, Verdict.IRREPLACEABLE)
+    return Cleaned(*([outputs[path] for path, verdict in verdicts.items() if verdict is kind] for kind in kinds))

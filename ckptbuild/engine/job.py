@@ -1,18 +1,23 @@
 """One target's way through a build: check it, and if it is stale, make it."""
 
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ckptbuild.engine import staleness
 from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.outcome import Outcome, State
-from ckptbuild.engine.target import Context, Input, Plan, Settings, Target
-from ckptbuild.engine.workspace import Workspace
-from ckptbuild.errors import Cancelled, Error, InputChanged
+from ckptbuild.engine.retention import Retention
+from ckptbuild.engine.target import Build, Context, Input, Keep, Result, Settings, Target
+from ckptbuild.engine.workspace import CONTENT, Workspace
+from ckptbuild.errors import Cancelled, Error, InputChanged, TooFew
 from ckptbuild.progress import Progress
 from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import Entry, relative, resolve, verify
+
+if TYPE_CHECKING:
+    from ckptbuild.engine.cache import Cache
+    from ckptbuild.engine.publish import Sealed
 
 
 class Job:
@@ -20,159 +25,195 @@ class Job:
         self.target = target
         self.workspace = workspace
         self.settings = settings
+        self.retention = Retention(workspace, settings)
         self.progress = Progress()
         self.record = workspace.lock.targets.get(target.name)
-        self.plan: Plan | None = None
-        self.circumstances: object = None  # all that decides whether the plan succeeds
-        self.precious = False
+        self.plan: Build | None = None
+        self.failure_key: object = None  # all that decides whether the plan succeeds
         self.began = time.monotonic()
-        self.outcome = Outcome(target.name, "stale", notices=self.progress.notices)
+        self.outcome = Outcome(target.name, "stale")
         if self.record:
-            self.outcome.output = target.private(self.record["output"])
+            self.outcome.output = self.record["output"]
         elif len(target.outputs) == 1:
-            self.outcome.output = self._label(target.outputs[0])
+            self.outcome.output = target.outputs[0].label
 
-    def _label(self, path: str) -> str:
-        return relative(self.workspace.root, path)
-
-    def check(self, outputs: Mapping[str, str]) -> None:
+    def check(self, outputs: Mapping[str, Entry]) -> None:
         """Leave the outcome fresh, failed, or stale with a plan."""
         try:
             with self.progress.active():
-                self._check(outputs)
+                self._check(Context(self.workspace, self.settings, outputs))
         except Exception as error:
             self.fail(error)
+        self._take_notices()
 
-    def _check(self, outputs: Mapping[str, str]) -> None:
+    def _check(self, context: Context) -> None:
         target, workspace, record, outcome = self.target, self.workspace, self.record, self.outcome
+        try:
+            plan = self.plan = target.plan(context)
+        except TooFew as error:
+            if not (keep := self.retention.without_inputs(target, error)):
+                raise
+            return self._keep(keep)
         reasons = ["forced"] if self.settings.force else staleness.of_recipe(target, record)
         if record and not self.settings.force:
-            reasons += staleness.of_output(workspace, target.name, record)
-        intact = bool(record and not reasons and record.get("whereabouts", "") == target.whereabouts)
-        # Only a better result of the same recipe may take the place of such an output.
-        self.precious = bool(record and not intact and not self.settings.force and target.is_irreplaceable(record))
-        owns = workspace.is_own, workspace.is_current, workspace.wrote
-        context = Context(workspace.root, workspace.memo, self.settings, outputs, *owns, record, intact)
-        plan = self.plan = target.plan(context)
-        if plan and record and not self.settings.force:
-            reasons += staleness.of_inputs(workspace, target, plan, record, decided=bool(reasons))
-        outcome.reasons = reasons = reasons or (plan.reasons if plan else [])
-        if plan and reasons:
-            outcome.output, outcome.summary = self._label(plan.output), plan.summary
-            outcome.inputs = [_shown({"path": item.entry.label, **item.notes}) for item in plan.inputs]
-            stamps = [(item.entry.path, item.entry.stamp) for item in (*plan.inputs, *plan.needs)]
-            self.circumstances = (
-                target.recipe,
-                target.environment,
-                stamps,
-                [item.digest for item in plan.needs],
-                Entry(plan.output).stamp,
-            )
-            return
-        assert record is not None
-        if plan:  # the same content may now go by other names
-            record = record | {"inputs": self._rows(plan.inputs, record["inputs"]), "summary": plan.summary}
+            reasons += staleness.of_output(workspace, record, plan.output)
+            reasons += staleness.of_inputs(workspace, plan, record, decided=bool(reasons))
+        if record and not (reasons or plan.reasons):
+            # The same content may now go by other names.
+            record = self._with_location(record) | {"summary": plan.summary, "output": plan.output.label}
+            record["inputs"] = self._rows(plan.inputs, record["inputs"])
             if plan.needs:
                 record["needs"] = self._rows(plan.needs, record["needs"])
-        self.conclude(record, "fresh")
-        if not self.settings.dry_run:
-            workspace.sweep(workspace.output_of(target.name, record))
+            self.conclude(record, "fresh")
+            if not self.settings.dry_run:
+                workspace.sweep(plan.output.path)
+        elif keep := self._outranked(plan):
+            self._keep(keep)
+        else:
+            outcome.reasons, outcome.output, outcome.summary = reasons or plan.reasons, plan.output.label, plan.summary
+            outcome.inputs = [_shown({"path": item.entry.label, **item.notes}) for item in plan.inputs]
+            stamps = [(item.entry.path, item.entry.stamp) for item in (*plan.inputs, *plan.needs)]
+            needs = [item.digest for item in plan.needs]
+            self.failure_key = target.recipe, target.environment, stamps, needs, plan.output.afresh().stamp
+        return None
 
-    def make(self) -> None:
-        """Leave the outcome built, restored or failed. It runs on a thread of its own."""
+    def _outranked(self, plan: Build) -> Keep | None:
+        """Whether the present output is to stay, as far as is known before the action."""
+        record = self.record
+        if record and "outranks" in record and not self.settings.force and record["outranks"] == self._cache_key(plan):
+            new = record  # the same search has been made, and found nothing better
+        else:
+            new = self._described(plan)
+        return self.retention.rather_than(self.target, new | {"inputs": self._rows(plan.inputs, reading=False)})
+
+    def _keep(self, keep: Keep) -> None:
+        self.progress.notices.append(f"kept: {keep.reason}")
+        self.outcome.reasons = []
+        self.conclude(keep.record, "fresh")
+
+    def make(self, *, sum_only: bool = False) -> None:
+        """Leave the outcome built, restored, failed or after all fresh. `sum_only` leaves the output as it is."""
         try:
             with self.progress.active():
-                self._make()
+                self._make(sum_only)
         except Exception as error:
             self.fail(error)
+        self._take_notices()
         self.outcome.seconds = round(time.monotonic() - self.began, 3)
 
-    def _make(self) -> None:
+    def _make(self, sum_only: bool) -> None:
         from ckptbuild.engine import publish
         from ckptbuild.engine.cache import Cache
 
-        plan, workspace, started = self.plan, self.workspace, time.time_ns()
+        plan, workspace = self.plan, self.workspace
         assert plan is not None
         cache = Cache(self.settings.cache) if self.settings.cache and plan.cacheable else None
-        with publish.staging(workspace, plan.output) as staged:
-            hit = cache.restore(self._cache_key(plan), staged) if cache and not self.settings.force else None
-            if hit and (
-                len(hit[0]["inputs"]) != len(plan.inputs) or staleness.of_discovered(workspace, self.target, hit[0])
-            ):
-                hit = None
-                durable.remove(staged)
-            if hit:
-                stored, sealed = hit
-                record = stored | {"inputs": self._rows(plan.inputs, stored["inputs"]), "summary": plan.summary}
-                record["output"] = self.target.public(self._label(plan.output))
-            else:
-                plan.action(staged)
-                sealed = publish.seal(staged)
-                record = self._new_record(plan, sealed.digest, sealed.size, started)
+        with publish.staging(workspace, plan.output.path) as staged:
+            hit = self._restore(cache, plan, staged) if cache and not self.settings.force else None
+            record, sealed, state = (*hit, None) if hit else self._act(plan, staged)
             self._verify(plan)
             if cache and not hit:
                 cache.keep(self._cache_key(plan), record, sealed)
             self.progress.advance(0)
-            publish.publish(workspace, sealed, plan.output, overwrite=self.settings.overwrite, precious=self.precious)
-        if self.target.whereabouts:
-            record["whereabouts"] = self.target.whereabouts
-        self.conclude(record, "restored" if hit else "built")
+            record = self._with_location(record)
+            if sum_only:
+                return publish.commit_state(state, plan.output)
+            if keep := self.retention.rather_than(self.target, record):
+                return self._keep(keep._replace(record=keep.record | {"outranks": self._cache_key(plan)}))
+            verdict = self.retention.judge(plan.output.path, record)
+            publish.publish(workspace, sealed, record, plan.output, verdict, state, overwrite=self.settings.overwrite)
+        return self.conclude(record, "restored" if hit else "built")
 
-    def _cache_key(self, plan: Plan) -> str:
+    def _restore(self, cache: "Cache", plan: Build, staged: str) -> "tuple[Record, Sealed] | None":
+        if not (hit := cache.restore(self._cache_key(plan), staged)):
+            return None
+        stored, sealed = hit
+        moved = sealed.links and stored["output"] != plan.output.label  # a link out of it leads from its own place
+        if moved or len(stored["inputs"]) != len(plan.inputs) or staleness.beyond_content(self.workspace, plan, stored):
+            durable.remove(staged)
+            return None
+        stored.pop("source_location", None)
+        names: Any = {"summary": plan.summary, "output": plan.output.label, "recipe": self.target.recipe}
+        return stored | names | {"inputs": self._rows(plan.inputs, stored["inputs"])}, sealed
+
+    def _act(self, plan: Build, staged: str) -> "tuple[Record, Sealed, str | None]":
+        from ckptbuild.engine import publish
+
+        started = time.time_ns()
+        result: Result = plan.action(staged)
+        sealed = publish.seal(staged)
+        record = self._described(plan) | {"digest": sealed.digest, "size": sealed.size}
+        record["inputs"] = self._rows(plan.inputs, result.notes)
+        if plan.needs:
+            record["needs"] = self._rows(plan.needs)
+        if result.discovered:
+            record["discovered"] = self._rows([self._discovered(p, started) for p in sorted(set(result.discovered))])
+        if self.progress.details:
+            record["details"] = self.progress.details
+        if lasting := self.progress.lasting():
+            record["notices"] = list(map(self.workspace.masked, lasting))
+        return record, sealed, result.state
+
+    def _cache_key(self, plan: Build) -> str:
         target, memo = self.target, self.workspace.memo
         content = [[(item.topic, item.measured(memo)) for item in items] for items in (plan.inputs, plan.needs)]
         return digests.of_value([target.rule, sorted(target.recipe.items()), target.environment, content])
 
-    def _rows(self, inputs: list[Input], earlier: list[Row] | None = None) -> list[Row]:
-        """`earlier` rows give what only the action finds out."""
+    def _rows(self, inputs: list[Input], found: Sequence[Mapping[str, Any]] = (), *, reading: bool = True) -> list[Row]:
+        """`found` gives what only the action finds out."""
+        memo = self.workspace.memo
         return [
-            {key: value for key, value in (old | item.notes).items() if value is not None}
-            | {"path": self.target.public(item.entry.label), "digest": item.measured(self.workspace.memo)}
-            for item, old in zip(inputs, earlier or [{}] * len(inputs), strict=True)
+            {key: value for key, value in {**more, **item.notes}.items() if value is not None}
+            | {"path": item.entry.label, "digest": item.measured(memo) if reading else item.known(memo)}
+            for item, more in zip(inputs, found or [{}] * len(inputs), strict=True)
         ]
 
-    def _new_record(self, plan: Plan, digest: str, size: int, started: int) -> Record:
+    def _described(self, plan: Build) -> Record:
+        """As much of a record as is known with no reading."""
         target = self.target
         record = Record(
-            rule=target.rule,
-            recipe=target.recipe,
-            output=target.public(self._label(plan.output)),
-            digest=digest,
-            size=size,
-            summary=plan.summary,
-            inputs=self._rows(plan.inputs),
+            rule=target.rule, recipe=target.recipe, output=plan.output.label, digest="", size=0, summary=plan.summary, inputs=[]
         )
         if target.environment:
             record["environment"] = target.environment
+        if plan.shell:
+            record["shell"] = plan.shell
         if plan.needs:
-            record["needs"] = self._rows(plan.needs)
-        if plan.discovered:
-            record["discovered"] = self._rows(
-                [self._discovered(path, started) for path in sorted(set(plan.discovered))]
-            )
-        if self.progress.details:
-            record["details"] = self.progress.details
-        return record
+            record["needs"] = self._rows(plan.needs, reading=False)
+        return self._with_location(record)
+
+    def _with_location(self, record: Record) -> Record:
+        """A record keeps the location that it has, so that the lock is the same wherever it is fresh."""
+        location = record.get("source_location") or self.target.source_location
+        return record | {"source_location": location} if location else record
 
     def _discovered(self, path: str, started: int) -> Input:
         """Such a file is hashed only after it was read, so it must be older than the action."""
-        entry = Entry(resolve(self.workspace.root, path), self._label(resolve(self.workspace.root, path)))
-        digest = self.workspace.content(entry.path)
+        workspace = self.workspace
+        entry = Entry(full := resolve(workspace.root, path), workspace.masked(relative(workspace.root, full)))
         if entry.stamp is None or started < entry.stamp.ctime <= time.time_ns():
             raise InputChanged(entry.label)
-        return Input(entry, digest)
+        return Input(entry, workspace.memo.recall(CONTENT, entry, digests.of_entry))
 
     @staticmethod
-    def _verify(plan: Plan) -> None:
+    def _verify(plan: Build) -> None:
         verify(item.entry for item in (*plan.inputs, *plan.needs))
 
     def conclude(self, record: Record, state: State) -> None:
-        self.record, outcome, private = record, self.outcome, self.target.private
+        self.record, outcome = record, self.outcome
         outcome.state = state
-        outcome.output, outcome.summary, outcome.size = private(record["output"]), record["summary"], record["size"]
-        used = (row for row in record["inputs"] if not row.get("unused"))
-        outcome.inputs = [_shown(row | {"path": private(row["path"])}) for row in used]
+        outcome.output, outcome.summary, outcome.size = record["output"], record["summary"], record["size"]
+        outcome.inputs = [_shown(row) for row in record["inputs"] if not row.get("unused")]
         outcome.details = record.get("details", {})
+
+    def _take_notices(self) -> None:
+        """Those of this build, and then those that the output's record has kept."""
+        outcome = self.outcome
+        new = list(dict.fromkeys([*outcome.notices, *map(self.workspace.masked, self.progress.notices)]))
+        lasting = self.record.get("notices", []) if self.record and outcome.state in ("fresh", "restored") else []
+        recalled = [text for text in lasting if text not in new]
+        outcome.notices, outcome.recalled = new + recalled, recalled if outcome.state == "fresh" else []
+        self.progress.notices.clear()
 
     def fail(self, error: Exception) -> None:
         if self.plan and not isinstance(error, Cancelled | InputChanged):
@@ -185,16 +226,18 @@ class Job:
         if isinstance(error, Error):
             message = str(error)
         elif isinstance(error, OSError):
-            place = (
-                error.filename if isinstance(error.filename, str) and durable.STAGING not in error.filename else None
-            )
-            place = self._label(place) if place else self.outcome.output
+            named = isinstance(error.filename, str) and durable.STAGING not in error.filename
+            place = relative(self.workspace.root, error.filename) if named else self.outcome.output
             message = f"{place}: {error.strerror or error}; put that right and build again"
+        elif isinstance(error, Cancelled):
+            message = "interrupted"
         else:
-            message = (
-                "interrupted" if isinstance(error, Cancelled) else f"a fault in ckptbuild: {error!r}; -v shows where"
-            )
-        self.outcome.state, self.outcome.error, self.outcome.cause = "failed", message, error
+            message = f"a fault in ckptbuild: {error!r}; -v shows where"
+        if self.settings.verbose and not isinstance(error, Error | Cancelled):
+            import traceback
+
+            self.progress.notices.append("".join(traceback.format_exception(error)))
+        self.outcome.state, self.outcome.error, self.outcome.cause = "failed", self.workspace.masked(message), error
 
 
 def _shown(row: Row) -> dict[str, Any]:

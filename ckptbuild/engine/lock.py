@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NotRequired, TypedDict
 
 from ckptbuild.errors import UsageError
@@ -24,14 +24,17 @@ class Record(TypedDict):
     summary: str
     inputs: list[Row]
     environment: NotRequired[str]
-    whereabouts: NotRequired[str]
+    source_location: NotRequired[str]
+    shell: NotRequired[str]
+    outranks: NotRequired[str]  # the cache key of a later search that found nothing better
+    notices: NotRequired[list[str]]
     needs: NotRequired[list[Row]]
     discovered: NotRequired[list[Row]]
     details: NotRequired[dict[str, Any]]
 
 
 _KINDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("rule", "output", "path", "digest", "summary", "environment", "whereabouts"), (str,)),
+    **dict.fromkeys(("rule", "output", "path", "digest", "summary", "environment", "source_location"), (str,)),
     **dict.fromkeys(("inputs", "needs", "discovered"), (list,)),
     **dict.fromkeys(("step", "weight", "score"), (int, float, type(None))),
     **{"recipe": (dict,), "details": (dict,), "size": (int,)},
@@ -46,6 +49,7 @@ def check(fields: dict[str, Any], required: Iterable[str] = Record.__required_ke
     for key, value in fields.items():
         unusable = key in ("output", "path") and type(value) is str and b"\0" in os.fsencode(value)
         unusable |= key in _KINDS and type(value) is int and abs(value) > sys.float_info.max
+        unusable |= key == "notices" and not (type(value) is list and all(type(text) is str for text in value))
         if unusable or (key in _KINDS and type(value) not in _KINDS[key]):
             raise ValueError(f"'{key}' cannot be {value!r:.60}")
         for row in value if _KINDS.get(key) == (list,) else ():
@@ -57,6 +61,7 @@ class Lock:
         self.path = entry.path
         self.targets: dict[str, Record] = {}
         self.former: dict[str, str] = {}  # outputs that no target has any more, with their digests
+        self.retired: dict[str, Record] = {}  # their records, where those are known
         self.dirty = False
         if not entry.exists():
             return
@@ -66,7 +71,10 @@ class Lock:
             if stored["version"] != VERSION:
                 raise UsageError(f"{entry}: its format version is {stored['version']}; upgrade ckptbuild")
             self.targets, self.former = stored["targets"], dict(stored.get("former", {}))
-            for record in stored["targets"].values():
+            self.retired = dict(stored.get("retired", {}))
+            for record in (*self.targets.values(), *self.retired.values()):
+                if "whereabouts" in record:  # its name in release 0.1
+                    record["source_location"] = record.pop("whereabouts")  # type: ignore[typeddict-item]
                 check(record)
             for output, digest in self.former.items():
                 check({"output": output, "digest": digest}, ())
@@ -81,14 +89,22 @@ class Lock:
             return
         self.dirty = True
         if old:
-            self.former[old["output"]] = old["digest"]
+            self.former[old["output"]], self.retired[old["output"]] = old["digest"], old
             del self.targets[name]
         if record:
-            self.former.pop(record["output"], None)
             self.targets[name] = record
+            self.former.pop(record["output"], None)
+            self.retired.pop(record["output"], None)
+
+    def forget(self, is_gone: Callable[[str], bool]) -> None:
+        """Drop the former outputs that are gone, or that a target has taken over."""
+        taken = {record["output"] for record in self.targets.values()}
+        self.former = {out: digest for out, digest in self.former.items() if out not in taken and not is_gone(out)}
+        self.retired = {output: record for output, record in self.retired.items() if output in self.former}
 
     def save(self) -> None:
         if self.dirty:
-            stored = {"version": VERSION, "targets": self.targets} | ({"former": self.former} if self.former else {})
+            past = {key: value for key, value in (("former", self.former), ("retired", self.retired)) if value}
+            stored = {"version": VERSION, "targets": self.targets, **past}
             durable.write_text(self.path, json.dumps(stored, indent=1, sort_keys=True) + "\n")
             self.dirty = False

@@ -23,10 +23,11 @@ class Outcome:
     size: int | None = None
     seconds: float = 0.0
     details: dict[str, Any] = field(default_factory=dict)
+    recalled: list[str] = field(default_factory=list, repr=False)  # the notices that an earlier build gave
     cause: Exception | None = field(default=None, repr=False, compare=False)
 
     def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "cause"}
+        return {key: value for key, value in vars(self).items() if key not in ("cause", "recalled")}
 
 
 class Listener:

@@ -8,10 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ckptbuild import progress
-from ckptbuild.engine.workspace import CONTENT, Workspace
+from ckptbuild.engine.lock import Record
+from ckptbuild.engine.retention import Verdict
+from ckptbuild.engine.workspace import OUTPUT, Workspace
 from ckptbuild.errors import Error
-from ckptbuild.storage import digests, durable, system
-from ckptbuild.storage.entries import Entry, relative
+from ckptbuild.storage import durable, system, trees
+from ckptbuild.storage.entries import Entry
 
 
 class Sealed(NamedTuple):
@@ -19,11 +21,12 @@ class Sealed(NamedTuple):
 
     path: str
     files: dict[str, str]
+    links: dict[str, str]
     size: int
 
     @property
     def digest(self) -> str:
-        return digests.of_listing(self.files)
+        return trees.digest(self.files, self.links)
 
 
 @contextmanager
@@ -49,6 +52,8 @@ def seal(staged: str) -> Sealed:
 
     def flush() -> None:
         try:
+            if os.path.islink(staged):
+                return
             for folder, _, names in os.walk(staged):
                 for path in (*(os.path.join(folder, name) for name in names), folder):
                     if not os.path.islink(path):
@@ -62,47 +67,48 @@ def seal(staged: str) -> Sealed:
     flusher.start()
     try:
         entry = Entry(staged)
-        files = digests.of_files(entry)
+        files, links = trees.contents(entry)
     finally:
         flusher.join()
     if failures:
         raise failures[0]
-    return Sealed(staged, files, sum(stamp.size for stamp in entry.seen.values() if stamp and not stamp.folder))
+    return Sealed(staged, files, links, sum(stamp.size for stamp in entry.seen.values() if stamp and not stamp.folder))
 
 
-def publish(workspace: Workspace, sealed: Sealed, output: str, *, overwrite: bool, precious: bool) -> None:
-    label, digest = relative(workspace.root, output), sealed.digest
-    present, ours = workspace.content(output), workspace.wrote(output)
-    foreign = present not in (digest, *ours) and not _is_vacant(output)
-    edited = foreign and bool(ours)
-    if foreign and not edited and not overwrite:
-        raise Error(f"{label} is there already, and ckptbuild did not write it; move it away, or pass --overwrite")
-    workspace.claim(output, digest)
-    if present == digest:
+def publish(
+    workspace: Workspace, sealed: Sealed, record: Record, output: Entry, verdict: Verdict, state: str | None, *, overwrite: bool
+) -> None:
+    """`verdict` is about what lies at the output now."""
+    path = output.path
+    if verdict is Verdict.FOREIGN and not overwrite:
+        raise Error(f"{output} {verdict.value}; move it away, or pass --overwrite")
+    workspace.claim(path, record)
+    commit_state(state, output)  # first, since an output can be made from its sum
+    if workspace.content(path) == sealed.digest and trees.modes(path) == trees.modes(sealed.path):
         return  # its stamps stay, so that nothing downstream is even read
-    if edited or (precious and present in ours):
-        backups = (f"{output}.bak{number if number > 1 else ''}" for number in itertools.count(1))
-        backup = next(path for path in backups if not os.path.lexists(path))
-        os.rename(output, backup)
-        why = "was edited by hand" if edited else "was made from checkpoints that are gone"
-        progress.notice(f"{label} {why}; it is kept as {os.path.basename(backup)}")
-    _put(sealed.path, output)
-    system.sync(os.path.dirname(output))
-    entry = Entry(output)
-    if entry.is_folder():
-        entry.files()
-    if entry.stamp:
-        workspace.memo.put(f"{CONTENT} {output}", digest, entry.seen, clock=entry.stamp.ctime)
+    if verdict in (Verdict.EDITED, Verdict.IRREPLACEABLE):
+        suffixes = (f".bak{number if number > 1 else ''}" for number in itertools.count(1))
+        backup = next(output.plus(suffix) for suffix in suffixes if not os.path.lexists(path + suffix))
+        os.rename(path, backup.path)
+        progress.notice(f"{output} {verdict.value}; it is kept as {os.path.basename(backup.label)}")
+    _put(sealed.path, path)
+    system.sync(os.path.dirname(path))
+    if not sealed.links:
+        entry = Entry(path)
+        if entry.is_folder():
+            entry.files()
+        if entry.stamp:
+            workspace.memo.put(f"{OUTPUT} {path}", sealed.digest, entry.seen, clock=entry.stamp.ctime)
 
 
-def _is_vacant(path: str) -> bool:
-    """Nothing, or an empty folder. A link is something, wherever it leads."""
-    return not os.path.islink(path) and (not os.path.exists(path) or (os.path.isdir(path) and not os.listdir(path)))
+def commit_state(staged: str | None, output: Entry) -> None:
+    if staged:
+        durable.commit(staged, f"{output.path}.state")
 
 
 def _put(staged: str, output: str) -> None:
     """What was at the output ends up in staging."""
-    if not (os.path.lexists(output) and (os.path.isdir(staged) or os.path.isdir(output))):
+    if not (os.path.lexists(output) and any(os.path.isdir(p) and not os.path.islink(p) for p in (staged, output))):
         os.replace(staged, output)
     elif not system.exchange(staged, output):
         aside = f"{staged}.old"

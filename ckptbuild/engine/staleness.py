@@ -1,14 +1,16 @@
 """Why a target must be built again. No reasons means that it is fresh."""
 
 import json
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from ckptbuild.engine.lock import Record, Row
-from ckptbuild.engine.target import Input, Plan, Target
-from ckptbuild.engine.workspace import Workspace
+from ckptbuild.engine.target import Build, Input, Target
+from ckptbuild.engine.workspace import CONTENT, Workspace
 from ckptbuild.errors import listing
-from ckptbuild.storage.entries import resolve
+from ckptbuild.storage import digests
+from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.memo import Memo
 
 
@@ -33,9 +35,11 @@ def _difference(key: str, old: Any, new: Any) -> str:
     return f"'{key}' changed" + (f" from {before} to {after}" if len(before + after) < 50 else "")
 
 
-def of_output(workspace: Workspace, name: str, record: Record) -> list[str]:
-    path = workspace.output_of(name, record)
-    digest = workspace.content(path)
+def of_output(workspace: Workspace, record: Record, planned: Entry | None = None) -> list[str]:
+    path = workspace.entry(record["output"]).path
+    if planned and planned.path != path and not planned.afresh().exists():
+        return ["output is missing"]
+    digest = workspace.content(planned.path if planned else path)
     if digest == record["digest"]:
         return []
     if digest is None:
@@ -43,30 +47,37 @@ def of_output(workspace: Workspace, name: str, record: Record) -> list[str]:
     return ["output is from another build" if digest in workspace.wrote(path) else "output was edited"]
 
 
-def of_inputs(workspace: Workspace, target: Target, plan: Plan, record: Record, *, decided: bool) -> list[str]:
+def of_inputs(workspace: Workspace, plan: Build, record: Record, *, decided: bool) -> list[str]:
     """Nothing is read once the target is `decided` to be stale, or seen to be from what is remembered."""
-    reasons = of_discovered(workspace, target, record)
+    reasons: list[str] = []
+    others = beyond_content(workspace, plan, record)
     pairs = (plan.inputs, record["inputs"]), (plan.needs, record.get("needs", []))
     for reading in (False, True):
-        if not (reading and (reasons or decided)):
+        if not (reading and (reasons or others or decided)):
             for inputs, rows in pairs:
-                reasons += _compare(inputs, rows, workspace.memo, target.public, reading=reading)
-    return list(dict.fromkeys(reasons))
+                reasons += _compare(inputs, rows, workspace.memo, reading=reading)
+    return list(dict.fromkeys([*reasons, *others]))
 
 
-def of_discovered(workspace: Workspace, target: Target, record: Record) -> list[str]:
-    rows = record.get("discovered", [])
-    paths = (resolve(workspace.root, target.private(row["path"])) for row in rows)
-    return [
-        f"{row['path']} changed"
-        for row, path in zip(rows, paths, strict=True)
-        if workspace.content(path) != row["digest"]
-    ]
+def beyond_content(workspace: Workspace, plan: Build, record: Record) -> list[str]:
+    """What a cache key does not cover: the files that an action turned out to read, and the names that a shell sees."""
+    reasons = []
+    for row in record.get("discovered", []):
+        entry = workspace.entry(row["path"])
+        if not entry.exists() or workspace.memo.recall(CONTENT, entry, digests.of_entry) != row["digest"]:
+            reasons.append(f"{row['path']} changed")
+    if plan.shell is not None:
+        before = [row["path"] for row in (*record["inputs"], *record.get("needs", []))]
+        if before != (now := [item.entry.label for item in (*plan.inputs, *plan.needs)]):
+            reasons += _renamed(before, now)
+        elif os.path.basename(record["output"]) != os.path.basename(plan.output.label):
+            reasons.append("its output has another name")
+        elif record.get("shell", "") != plan.shell:
+            reasons.append("an environment variable changed")
+    return reasons
 
 
-def _compare(
-    inputs: Sequence[Input], rows: Sequence[Row], memo: Memo, public: Callable[[str], str], *, reading: bool
-) -> list[str]:
+def _compare(inputs: Sequence[Input], rows: Sequence[Row], memo: Memo, *, reading: bool) -> list[str]:
     """Only content and order decide. The paths serve to explain."""
     differing: list[Input] = []
     for item, row in zip(inputs, rows, strict=False):
@@ -75,9 +86,13 @@ def _compare(
             differing.append(item)
     if not differing and len(inputs) == len(rows):
         return []
-    before, now = [row["path"] for row in rows], [public(item.entry.label) for item in inputs]
+    before, now = [row["path"] for row in rows], [item.entry.label for item in inputs]
     if before == now:
         return [f"{listing((item.origin or _short(item.entry.label) for item in differing), 3)} changed"]
+    return _renamed(before, now)
+
+
+def _renamed(before: list[str], now: list[str]) -> list[str]:
     for phrase, paths, others in (("new input", now, set(before)), ("no longer uses", before, set(now))):
         if odd := [_short(path) for path in paths if path not in others]:
             return [f"{phrase} {listing(odd, 3)}"]

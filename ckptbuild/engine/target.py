@@ -1,13 +1,16 @@
 """What the engine needs of a rule: a recipe, a plan for this moment, and an action."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptbuild.engine.lock import Record
+from ckptbuild.engine.lock import Record, Row
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.memo import Memo
+
+if TYPE_CHECKING:
+    from ckptbuild.engine.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Settings:
     cache: str | None = None
     scheduler: str | None = None
     verbose: bool = False
+    interval: float | None = None  # under `watch`, the most seconds between looks
 
 
 class Input:
@@ -56,42 +60,63 @@ class Input:
 
     def measured(self, memo: Memo) -> str:
         if not self.known(memo) and self.measure:
-            self.settle(self.measure(), memo)
+            self.digest = self.measure()
+            memo.put(self.key, self.digest, self.entry.seen)
         assert self.digest is not None
         return self.digest
 
-    def settle(self, digest: str, memo: Memo) -> None:
-        self.digest = digest
-        memo.put(self.key, digest, self.entry.seen)
+
+class Result(NamedTuple):
+    """What an action found out."""
+
+    notes: Sequence[Mapping[str, Any]] = ()  # for each input's row, such as the weight that a search gave it
+    discovered: Sequence[str] = ()  # files that it turned out to read
+    state: str | None = None  # a staged file to put at `<output>.state`
 
 
-@dataclass
-class Plan:
+@dataclass(frozen=True)
+class Build:
     """`action(path)` writes the output at a staging path, and leaves each input measured or cheap to measure."""
 
-    output: str
+    output: Entry
     summary: str
-    action: Callable[[str], None]
+    action: Callable[[str], Result]
     inputs: list[Input]  # oldest first
     needs: list[Input] = field(default_factory=list)
-    discovered: list[str] = field(default_factory=list)  # files that the action turned out to read
     cacheable: bool = True
     reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
+    shell: str | None = None  # where a shell sees the paths of the inputs: a digest of what else it sees, or ''
+
+
+class Keep(NamedTuple):
+    """The output stays as it is, though its inputs have changed."""
+
+    reason: str
+    record: Record
+
+
+class Rank(NamedTuple):
+    """How good an output is that was chosen by scores."""
+
+    scores: list[float]  # best first, and larger is better; none where only the action will tell
+    basis: object = None  # scores are comparable only where this is equal
 
 
 @dataclass(frozen=True)
 class Context:
     """What a rule may know when it plans."""
 
-    root: str
-    memo: Memo
+    workspace: "Workspace"
     settings: Settings
-    outputs: Mapping[str, str]  # of the targets that it comes after
-    is_own: Callable[[Entry], bool]  # an output past or present, or what goes with one
-    is_current: Callable[[Entry], bool]  # the same, of this manifest's targets only
-    wrote: Callable[[str], object]  # whether ckptbuild has ever written at a path
-    record: Record | None
-    intact: bool  # the record is of this recipe and these sources, and its output is in place
+    outputs: Mapping[str, Entry]  # of the targets that it comes after
+
+    @property
+    def root(self) -> str:
+        return self.workspace.root
+
+    @property
+    def memo(self) -> Memo:
+        return self.workspace.memo
 
 
 class Target(ABC):
@@ -99,22 +124,17 @@ class Target(ABC):
     rule: str  # its kind and version. A new version rebuilds all that the old one made.
     recipe: dict[str, Any]  # as JSON, free of values from the environment
     environment: str  # a digest of the values that the recipe leaves out, or ''
-    whereabouts: str  # a digest of those that say where its sources are, or ''. It makes nothing stale.
+    source_location: str  # a digest of those that say where its sources are, or ''. It makes nothing stale.
     after: list[str]
-    outputs: list[str]  # the absolute paths that its output may have; a default's suffix depends on the inputs
+    outputs: list[Entry]  # the paths that its output may have; a default's suffix depends on the inputs
+    accumulates = False  # whether it keeps a sum of its inputs, and so must see each before the trainer deletes it
 
     @abstractmethod
-    def plan(self, context: Context) -> Plan | None:
-        """None keeps the intact output, whatever has become of its inputs."""
-
-    def is_irreplaceable(self, record: Record) -> bool:
-        """Whether the recorded output is worth keeping, and could not be made again."""
-        return False
+    def plan(self, context: Context) -> Build: ...
 
     @abstractmethod
-    def public(self, label: str) -> str:
-        """A path as the lock may hold it."""
+    def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
+        """Whether what is at `entry` is still the input that a row of its record describes."""
 
-    @abstractmethod
-    def private(self, recorded: str) -> str:
-        """The inverse of `public`."""
+    def rank(self, record: Record) -> Rank | None:
+        return None

@@ -1,21 +1,24 @@
-"""A project's stored state, and the question that it answers: which files did ckptbuild write?"""
+"""A project's stored state, and the questions that it answers: which files did ckptbuild write, and from what?"""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 
-from ckptbuild.engine.ledger import Ledger
+from ckptbuild import environment
+from ckptbuild.engine.ledger import Ledger, Provenance
 from ckptbuild.engine.lock import Lock, Record
 from ckptbuild.engine.target import Target
-from ckptbuild.storage import digests, durable
+from ckptbuild.storage import digests, durable, trees
 from ckptbuild.storage.entries import Entry, is_url, relative, resolve
 from ckptbuild.storage.memo import Memo
 
 FOLDER = ".ckptbuild"
-CONTENT = "content"  # the memo's topic for the digest of a whole file or folder
-_COMPANION = re.compile(r"\.(bak\d*|state)$")
+CONTENT = "content"  # the memo's topic for the digest of a whole file or folder, read through any links
+OUTPUT = "output"  # the same, with each link as its text
+_COMPANION = re.compile(r"\.(bak\d*|state|state\.conflict)$")
 
 
 class Home:
@@ -42,46 +45,104 @@ class Home:
             yield
 
 
+@dataclass(frozen=True)
+class Project:
+    home: Home
+    targets: Mapping[str, Target] = field(default_factory=dict)
+    # The rule that made a record, given the values that its paths had. None for one that this release does not know.
+    revive: Callable[[Record, Mapping[str, str]], Target | None] = lambda record, values: None
+    variables: Mapping[str, str] = field(default_factory=dict)  # all that it takes from the environment
+
+
 class Workspace:
     """The lock, the ledger and the memo, as they are now."""
 
-    def __init__(self, home: Home, targets: Mapping[str, Target], *, forgetful: bool = False) -> None:
-        self.root = home.root
-        self.targets = targets
+    def __init__(self, project: Project, *, forgetful: bool = False) -> None:
+        home = project.home
+        self.project, self.root, self.targets = project, home.root, project.targets
         self.lock = Lock(Entry.at(home.root, home.lock))
         self.ledger = Ledger(home.ledger)
         self.memo = Memo(home.memo, forgetful=forgetful)
         self.real_folder = cache(os.path.realpath)
         self.in_output = cache(self._in_output)
-        self.current = {self.real(path) for target in targets.values() for path in target.outputs}
+        self.current = {self.real(output.path) for target in self.targets.values() for output in target.outputs}
+        self.current.add(self.real(home.lock))
+        self.locked: dict[str, list[Record]] = {}  # by the output's real path, as the lock was when it was read
         self.written: dict[str, set[str]] = {}
-        past = [(self.output_of(name, record), record["digest"]) for name, record in self.lock.targets.items()]
-        past += self.lock.former.items()
-        past += ((output, digest) for output, known in self.ledger.digests.items() for digest in known)
-        for output, digest in past:
-            self.written.setdefault(self.real(resolve(self.root, output)), set()).add(digest)
+        for record in (*self.lock.targets.values(), *self.lock.retired.values()):
+            self.locked.setdefault(path := self.real(self.entry(record["output"]).path), []).append(record)
+            self.written.setdefault(path, set()).add(record["digest"])
+        for output, digest in self.lock.former.items():
+            self.written.setdefault(self.real(self.entry(output).path), set()).add(digest)
+        self.spellings: dict[str, set[str]] = {}  # the ledger's names for each real path
+        for output, lines in self.ledger.lines.items():
+            self.spellings.setdefault(path := self.real(resolve(self.root, output)), set()).add(output)
+            self.written.setdefault(path, set()).update(digest for digest, _ in lines)
 
     def real(self, path: str) -> str:
         """One spelling for a place, whichever links lead to its folder."""
         folder, name = os.path.split(path)
         return os.path.join(self.real_folder(folder), name)
 
-    def output_of(self, name: str, record: Record) -> str:
-        target = self.targets.get(name)
-        return resolve(self.root, target.private(record["output"]) if target else record["output"])
+    def entry(self, recorded: str) -> Entry:
+        """What a path in a record stands for now."""
+        return Entry.at(self.root, environment.expand(recorded))
+
+    def masked(self, text: str) -> str:
+        return environment.masked(text, self.project.variables)
 
     def content(self, path: str) -> str | None:
-        """The digest of what is at a path now."""
+        """The digest of what is at an output's path now."""
         entry = Entry.at(self.root, path)
-        return self.memo.recall(CONTENT, entry, digests.of_entry) if entry.exists() else None
+        if os.path.islink(path):  # no stamp would tell that it now leads elsewhere
+            digest = trees.digest(*trees.contents(entry))
+        elif entry.exists():
+            digest = self.memo.recall(OUTPUT, entry, lambda top: trees.digest(*trees.contents(top)))
+        else:
+            return None
+        if digest.startswith(trees.LINKED) and digest not in self.wrote(path) and entry.exists():
+            with suppress(OSError):  # its files may have been moved, and links left in their places
+                if (followed := self.memo.recall(CONTENT, entry, digests.of_entry)) in self.wrote(path):
+                    return followed
+        return digest
 
     def wrote(self, path: str) -> set[str]:
         """The digests of what ckptbuild has put at a path."""
         return self.written.get(self.real(path), set())
 
-    def claim(self, path: str, digest: str) -> None:
-        self.ledger.add(relative(self.root, path), digest)
-        self.written.setdefault(self.real(path), set()).add(digest)
+    def provenances(self, path: str, digest: str | None) -> Iterator[Provenance]:
+        """All that is known of what made these bytes at this path."""
+        for output in sorted(self.spellings.get(self.real(path), ())):
+            yield from self.ledger.provenances(output, digest or "")
+        for record in self.locked.get(self.real(path), ()):
+            if record["digest"] == digest:
+                yield self._provenance(record, lambda output: next((r["digest"] for r in self.locked.get(output, ())), None))
+
+    def _provenance(self, record: Record, digest_at: Callable[[str], str | None]) -> Provenance:
+        labels = [row["path"] for row in record["inputs"]]
+        values = {name: os.environ[name] for name in environment.names("".join(labels)) if name in os.environ}
+        upstream = {}
+        for label in labels:
+            if (output := self.output_around(self.entry(label).path)) and (digest := digest_at(output)):
+                upstream[label] = [relative(self.root, output), digest]
+        return Provenance(record, values, upstream)
+
+    def output_around(self, path: str) -> str | None:
+        """The output, past or present, that a path is or lies in."""
+        path = "" if is_url(path) else self.real(path)
+        while path not in self.written:
+            path, name = os.path.split(path)
+            if not name:
+                return None
+        return path
+
+    def claim(self, path: str, record: Record) -> None:
+        def own_content(output: str) -> str | None:
+            return digest if (digest := self.content(output)) in self.wrote(output) else None
+
+        self.ledger.add(output := relative(self.root, self.real(path)), self._provenance(record, own_content))
+        self.spellings.setdefault(self.real(path), set()).add(output)
+        self.written.setdefault(self.real(path), set()).add(record["digest"])
 
     def holding(self, output: str) -> AbstractContextManager[None]:
         """The right to an output's staging folder. Another manifest here has its own mutex, and may share a path."""
@@ -94,7 +155,7 @@ class Workspace:
                 durable.remove(litter)
 
     def is_own(self, entry: Entry, past: bool = True) -> bool:
-        """Whether it is, or lies in, an output, a backup, a running sum or staging."""
+        """Whether it is, or lies in, an output, a backup, a running sum, the lock or staging."""
         if is_url(entry.path):
             return False
         folder, name = os.path.split(entry.path)
@@ -123,9 +184,7 @@ class Workspace:
         for name in [name for name in self.lock.targets if name not in self.targets]:
             self.lock.set(name, None)
         if self.lock.dirty:
-            taken = {record["output"] for record in self.lock.targets.values()}
-            there = (pair for pair in self.lock.former.items() if os.path.lexists(resolve(self.root, pair[0])))
-            self.lock.former = {output: digest for output, digest in there if output not in taken}
+            self.lock.forget(lambda output: not os.path.lexists(self.entry(output).path))
         self.lock.save()
         self.memo.save()
         self.ledger.compact()

@@ -112,8 +112,8 @@ class Store(Protocol):
     def open(self, path: str, stamp: Stamp, label: str) -> File:
         """The version of the file that `stamp` describes."""
 
-    def upload(self, source: str, path: str) -> None:
-        """Copy a local file to `path`, which appears whole or not at all."""
+    def upload(self, source: str, path: str, *, private: bool = False) -> None:
+        """Copy a local file to `path`, which appears whole or not at all. On a disk, only we can read a `private` one."""
 
     def remove(self, path: str) -> None:
         """Delete a file, if it is there."""

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ckptbuild import environment
 from ckptbuild.errors import BadFile, InputChanged, Unfinished
 from ckptbuild.storage.base import File, Stamp, Store
 from ckptbuild.storage.local import LocalStore
@@ -47,7 +48,14 @@ def refresh() -> None:
 
 def resolve(root: str, path: str) -> str:
     """A path as the user typed it, made absolute."""
-    return path.rstrip("/") if is_url(path) else os.path.normpath(os.path.join(root, os.path.expanduser(path)))
+    if is_url(path):
+        return path.rstrip("/")
+    full = os.path.join(root, os.path.expanduser(path))
+    if ".." in path:  # after a link, it leads up from where the link leads
+        head, up, tail = f"{full}/".rpartition("/../")
+        if up and os.path.realpath(head + up) != os.path.realpath(os.path.normpath(head + up)):
+            full = os.path.join(os.path.realpath(head + up), tail)
+    return os.path.normpath(full)
 
 
 def relative(root: str, path: str) -> str:
@@ -80,6 +88,8 @@ class Entry:
     def at(cls, root: str, path: str) -> "Entry":
         """The entry for a path that the user typed in the project at `root`."""
         full = resolve(root, path)
+        if isinstance(path, environment.Filled):
+            return cls(full, path.typed.removeprefix("./").rstrip("/"))
         return cls(full, full if os.path.isabs(path) and not full.startswith(root + os.sep) else relative(root, full))
 
     def __str__(self) -> str:
@@ -97,10 +107,16 @@ class Entry:
         return os.path.basename(self.path)
 
     @property
+    def spelled(self) -> str:
+        """The label with any values from the environment in it. It is never shown or recorded."""
+        return str(environment.expand(self.label))
+
+    @property
     def parent(self) -> "Entry":
         if _is_remote_root(self.path):
             return self
-        label = f"{self.label}/.." if os.path.basename(self.label) in (".", "..") else os.path.dirname(self.label)
+        name = os.path.basename(self.label)  # a variable may stand for any number of folders
+        label = f"{self.label}/.." if name in (".", "..") or environment.names(name) else os.path.dirname(self.label)
         return Entry(os.path.dirname(self.path), label or ".", self.seen)
 
     def plus(self, suffix: str) -> "Entry":

@@ -1,10 +1,12 @@
 """Glob patterns, over any store."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Iterator
 
-from ckptbuild.storage.entries import Entry
+from ckptbuild import environment
+from ckptbuild.storage.entries import Entry, resolve
 
 _MAGIC = re.compile(r"[*?]|\[.+\]")
 
@@ -24,8 +26,36 @@ def expand(root: str, pattern: str) -> list[Entry]:
     """What matches, sorted. `**` spans folders, and hidden names match only a pattern that starts with a dot."""
     fixed = fixed_part(pattern)
     parts = [part for part in pattern[len(fixed) :].split("/") if part not in ("", ".")]
-    found = {entry.path: entry for entry in _match(Entry.at(root, fixed or "."), parts)}
+    top = Entry.at(root, fixed or ".")
+    found = {entry.path: entry for entry in _match(top, parts)}
+    if isinstance(pattern, environment.Filled):
+        return [_as_typed(found[path], top, pattern, len(parts)) for path in sorted(found)]
     return [found[path].afresh() for path in sorted(found)]
+
+
+def _as_typed(match: Entry, top: Entry, pattern: environment.Filled, depth: int) -> Entry:
+    """A match with the label that the typed pattern gives it."""
+    typed = fixed_part(pattern.typed)
+    if is_pattern(environment.expand(typed)):  # the wildcard is in a value
+        typed = pattern.typed + "/.." * depth
+    values = {name: os.environ[name] for name in environment.names(pattern.typed)}
+    below = match.path.removeprefix(top.path).lstrip("/" + os.sep)
+    return Entry(match.path, "/".join(filter(None, [typed.removeprefix("./"), environment.masked(below, values)])))
+
+
+def may_reach(root: str, pattern: str, path: str) -> bool:
+    """Whether a path that may not exist yet matches, lies in a match, or is a folder that a match could lie in."""
+    top = resolve(root, fixed := fixed_part(pattern) or ".")
+    parts = [part for part in pattern.removeprefix(fixed).split("/") if part not in ("", ".")]
+
+    def reaches(names: list[str], parts: list[str], spanning: bool) -> bool:
+        if not parts or not names:
+            return not parts or (not spanning and parts[0] != "**" and "." not in os.path.basename(path))
+        if parts[0] == "**":
+            return reaches(names, parts[1:], True) or reaches(names[1:], parts, True)
+        return fnmatch.fnmatch(names[0], parts[0]) and reaches(names[1:], parts[1:], spanning)
+
+    return path.startswith(top + os.sep) and reaches(path[len(top) + 1 :].split(os.sep), parts, False)
 
 
 def _match(entry: Entry, parts: list[str], above: tuple[object, ...] = ()) -> Iterator[Entry]:

@@ -79,12 +79,14 @@ class LocalStore:
     def open(self, path: str, stamp: Stamp, label: str) -> File:
         return LocalFile(path, stamp, label)
 
-    def upload(self, source: str, path: str) -> None:
+    def upload(self, source: str, path: str, *, private: bool = False) -> None:
         import shutil
 
         from ckptbuild.storage import durable
 
         with durable.replacing(path) as staged:
+            if private:
+                os.close(os.open(staged, os.O_CREAT | os.O_WRONLY, 0o600))
             shutil.copyfile(source, staged)
 
     def remove(self, path: str) -> None:

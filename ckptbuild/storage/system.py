@@ -54,6 +54,11 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
+def umask(folder: str) -> int:
+    """As a folder that we have just made shows it. Asking the system would change it for a moment, for every thread."""
+    return ~os.stat(folder).st_mode & 0o777
+
+
 def exchange(first: str, second: str) -> bool:
     """Swap two paths in one step. False where the system or the filesystem cannot."""
     swap = getattr(_libc(), "renameat2", None) if LINUX else None
