@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ckptbuild import environment
 from ckptbuild.engine import build as engine
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.engine.target import Settings
 from ckptbuild.errors import Error
 from ckptbuild.manifest import load
 from ckptbuild.manifest.load import Manifest
-from ckptbuild.storage.entries import resolve
+from ckptbuild.storage.entries import Entry, resolve
 
 PathLike = str | os.PathLike[str]
 
@@ -51,14 +52,26 @@ def run(
     failures: engine.Failures | None = None,
 ) -> list[Outcome]:
     settings = replace(settings, cache=cache_location(settings.cache))
-    outcomes = engine.build(manifest.home, manifest.targets, manifest.select(names), settings, listener, failures)
+    outcomes = engine.build(manifest, manifest.select(names), settings, listener, failures)
     if not settings.dry_run:
         manifest.remember()
     return outcomes
 
 
+def _usable(manifest: Manifest, outcomes: list[Outcome]) -> dict[str, Outcome]:
+    """By name, and with paths that a program can open."""
+
+    def real(label: str) -> str:
+        return Entry.at(manifest.home.root, str(environment.expand(label))).label if environment.names(label) else label
+
+    for outcome in outcomes if manifest.variables else ():
+        outcome.output = outcome.output and real(outcome.output)
+        outcome.inputs = [row | {"path": real(row["path"])} for row in outcome.inputs]
+    return {outcome.name: outcome for outcome in outcomes}
+
+
 def _checked(manifest: Manifest, names: Sequence[str], settings: Settings) -> dict[str, Outcome]:
-    outcomes = {outcome.name: outcome for outcome in run(manifest, names, settings, Listener())}
+    outcomes = _usable(manifest, run(manifest, names, settings, Listener()))
     if cause := next((outcome.cause for outcome in outcomes.values() if outcome.cause), None):
         raise BuildFailed(outcomes) from cause
     return outcomes
@@ -86,7 +99,7 @@ def status(
 ) -> dict[str, Outcome]:
     """Say which targets are stale and why. It changes nothing."""
     loaded = load.load(os.fspath(manifest), _plain(variables or {}))
-    return {outcome.name: outcome for outcome in run(loaded, targets, Settings(dry_run=True), Listener())}
+    return _usable(loaded, run(loaded, targets, Settings(dry_run=True), Listener()))
 
 
 def average(paths: PathLike | Sequence[PathLike], output: PathLike, *, overwrite: bool = False, **keys: Any) -> Outcome:

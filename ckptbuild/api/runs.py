@@ -3,7 +3,7 @@
 import os
 from typing import Literal, NamedTuple
 
-from ckptbuild.engine.workspace import Home, Workspace
+from ckptbuild.engine.workspace import Home, Project, Workspace
 from ckptbuild.errors import TooFew, Unfinished
 from ckptbuild.manifest import load
 from ckptbuild.runs import order
@@ -26,7 +26,7 @@ class Run(Finder):
     def __init__(self, path: str) -> None:
         refresh()
         root, stem = os.getcwd(), os.path.splitext(load.DEFAULT)[0]
-        workspace = Workspace(Home(root, os.path.join(root, f"{stem}.lock"), stem), {})
+        workspace = Workspace(Project(Home(root, os.path.join(root, f"{stem}.lock"), stem)))
         self.entry = Entry.at(root, path)
         is_own = (lambda entry: False) if workspace.is_own(self.entry) else workspace.is_own
         super().__init__(root, Source([path]), workspace.memo, is_own)

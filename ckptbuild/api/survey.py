@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from ckptbuild.api import builds, scoring
 from ckptbuild.api.gauge import Gauge
-from ckptbuild.api.outline import Node, outline
-from ckptbuild.api.redaction import Redaction
+from ckptbuild.api.outline import Node, outline, shareable
 from ckptbuild.engine import staleness
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.engine.target import Settings
@@ -97,7 +96,7 @@ def survey(manifest: Manifest, names: Sequence[str]) -> Survey:
     for points in (*(target.inputs for target in targets.values()), *(curve.points for curve in curves)):
         for point in points:  # last, since the paths were needed to find the files
             point.path = surveyor.redact(point.path)
-    title = surveyor.redact(os.path.basename(manifest.home.root))
+    title = surveyor.workspace.masked(os.path.basename(manifest.home.root))
     return Survey(title, nodes, targets, curves, [targets[name] for name in averages])
 
 
@@ -119,16 +118,18 @@ def _metric(rule: Rule) -> str:
 class _Surveyor:
     def __init__(self, manifest: Manifest) -> None:
         self.rules = manifest.targets
-        self.workspace = Workspace(manifest.home, manifest.targets)
-        self.redact = Redaction(manifest.home.root, manifest.targets.values())
+        self.workspace = Workspace(manifest)
         self.found: dict[str, dict[str, Member]] = {}
 
+    def redact(self, text: str) -> str:
+        return shareable(self.workspace.root, text)
+
     def standing(self, outcome: Outcome) -> Standing:
-        redact, private = self.redact, self.rules[outcome.name].private
+        redact = self.redact
         record = self.workspace.lock.targets.get(outcome.name)
         rows = outcome.inputs
         if record and (outcome.state != "fresh" or "trials" in outcome.details):
-            rows = [row | {"path": private(row["path"])} for row in record["inputs"]]
+            rows = record["inputs"]
         details: dict[str, Any] = record.get("details", {}) if record else {}
         worst = details.get("quantization")
         return Standing(
@@ -139,10 +140,7 @@ class _Surveyor:
             record["size"] if record else None,
             [redact(text) for text in (outcome.error, *outcome.reasons, *outcome.notices) if text],
             [Point(row["path"], row.get("step"), row.get("score"), row.get("weight")) for row in rows],
-            [
-                Trial([redact(private(path)) for path in t["inputs"]], t["score"], t["kept"])
-                for t in details.get("trials", [])
-            ],
+            [Trial([redact(path) for path in t["inputs"]], t["score"], t["kept"]) for t in details.get("trials", [])],
             (worst["worst_error"], redact(worst["tensor"])) if worst else None,
             details.get("prediction_error"),
         )
@@ -188,7 +186,7 @@ class _Surveyor:
             if (weights := {places[p.path]: p.weight for p in inputs if p.path in places and p.weight != 0})
         }
         basis = next((member.basis for member in members.values()), "")
-        return Curve(source, self.redact(metric), basis, line, choices)
+        return Curve(source, self.workspace.masked(metric), basis, line, choices)
 
     def scores(self, members: list[Member], metric: str) -> tuple[str, dict[Member, float]]:
         """By a metric, or with none by the likeliest that the run has."""
@@ -214,16 +212,16 @@ class _Surveyor:
         def locate(point: Point) -> tuple[Entry, list[str]]:
             member = next((found[point.path] for found in sources if point.path in found), None)
             keys = listed(rule.options.get("key")) or (list(member.source.key) if member else [])
-            return Entry.at(workspace.root, point.path), keys
+            return workspace.entry(point.path), keys
 
         try:
-            if reasons := staleness.of_output(workspace, rule.name, record):
+            if reasons := staleness.of_output(workspace, record):
                 standing.unmeasured = reasons[0]
             else:
-                output = Source([workspace.output_of(rule.name, record)])  # TensorFlow's is a folder around a prefix
+                output = Source([workspace.entry(record["output"]).path])  # TensorFlow's is a folder around a prefix
                 found = order.members(Finder(workspace.root, output, workspace.memo), ordered=False)
                 gauge = Gauge(rule, found[-1].entry, locate(standing.inputs[-1])[1])
                 for point in standing.inputs:
                     point.distance, point.absence = gauge.distance(*locate(point))
         except (Error, OSError) as error:
-            standing.unmeasured = self.redact(str(error))
+            standing.unmeasured = self.redact(workspace.masked(str(error)))

@@ -1,5 +1,6 @@
 """Building again whenever something may have changed."""
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ import watchfiles
 
 from ckptbuild.api import builds
 from ckptbuild.engine.build import Failures
-from ckptbuild.engine.outcome import Listener, Outcome
+from ckptbuild.engine.outcome import Listener
 from ckptbuild.engine.target import Settings
 from ckptbuild.engine.workspace import FOLDER
 from ckptbuild.errors import UsageError
@@ -26,25 +27,27 @@ def watch(
     listener: Listener,
     interval: float,
     poll: bool,
-) -> Iterator[list[Outcome] | UsageError]:
-    """Yield each round's outcomes, or what is wrong with the manifest, for ever.
+) -> Iterator[str | None]:
+    """Yield after each round what is wrong with the manifest, if anything, for ever.
 
     A round follows any file event, and also `interval` seconds without one. A round with nothing to do is cheap, and
     so covers what sends no events: network filesystems, object stores, folders that do not exist yet.
     """
-    settings, failures = replace(settings, keep_going=True), Failures()
+    settings, failures = replace(settings, keep_going=True, interval=interval), Failures()
     watched: list[str] = []
     changes = _changes(watched, interval)
     while True:
         try:
             manifest = read()
-            yield builds.run(manifest, names, settings, listener, failures)
+            builds.run(manifest, names, settings, listener, failures)
         except UsageError as error:
-            yield error
+            yield str(error)
         else:
+            yield None
             if not poll and (places := _places(manifest)) != watched:
                 watched, changes = places, _changes(places, interval)
         settings = replace(settings, force=False)
+        gc.collect()  # which closes the round's files, or the trainer's deletions would free no space
         next(changes)
 
 

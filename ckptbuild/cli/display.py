@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, TextIO
 
 from ckptbuild.cli.reply import Reply, printable, size_text
 from ckptbuild.engine.outcome import Listener, Outcome
-from ckptbuild.errors import Error, listing
+from ckptbuild.errors import listing
 from ckptbuild.progress import Progress
 
 if TYPE_CHECKING:
@@ -67,16 +67,16 @@ class Display(Listener):
             self.bars = self.bars or Bars()
             self.bars.follow(name, progress)
 
+    def notices(self, outcome: Outcome) -> None:
+        for notice in outcome.notices:
+            if self.args.verbose or notice not in outcome.recalled:
+                self.note(f"{outcome.name}: {notice}")
+
     def finished(self, outcome: Outcome) -> None:
         if self.bars:
             self.bars.drop(outcome.name)
-        for notice in outcome.notices:
-            self.note(f"{outcome.name}: {notice}")
+        self.notices(outcome)
         if outcome.error:
-            if self.args.verbose and outcome.cause and not isinstance(outcome.cause, Error):
-                import traceback
-
-                self.say("".join(traceback.format_exception(outcome.cause)), sys.stderr)
             self.say(f"{outcome.name}: {outcome.error}", sys.stderr)
         elif not self.args.quiet and (outcome.state != "fresh" or self.fresh_too):
             self.say(line(outcome, self.width), sys.stderr if self.args.json else sys.stdout)

@@ -102,7 +102,9 @@ class _Run:
 
     def wait(self) -> Job:
         """The next job to end. Under `watch`, the running sums meanwhile take in the checkpoints that arrive."""
-        sums = [name for name in self.names if self.workspace.targets[name].accumulates] if self.settings.interval else []
+        sums = (
+            [name for name in self.names if self.workspace.targets[name].accumulates] if self.settings.interval else []
+        )
         pause = _PAUSE_SECONDS
         while True:
             try:

@@ -143,7 +143,9 @@ class Cache:
 def _inside(staged: str, name: str) -> str:
     """A name from the cache may lead out neither by itself nor through a link."""
     path = (Entry(staged) / name).path if name else staged
-    if os.path.realpath(path) != os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(staged)), os.path.basename(staged), name)):
+    if os.path.realpath(path) != os.path.normpath(
+        os.path.join(os.path.realpath(os.path.dirname(staged)), os.path.basename(staged), name)
+    ):
         raise ValueError("it names a file outside the output")
     return path
 

@@ -84,7 +84,8 @@ class Job:
             new = record  # the same search has been made, and found nothing better
         else:
             new = self._described(plan)
-        return self.retention.rather_than(self.target, new | {"inputs": self._rows(plan.inputs, reading=False)})
+        keep = self.retention.rather_than(self.target, new | {"inputs": self._rows(plan.inputs, reading=False)})
+        return keep and (keep._replace(record=keep.record | {"outranks": new["outranks"]}) if new is record else keep)
 
     def _keep(self, keep: Keep) -> None:
         self.progress.notices.append(f"kept: {keep.reason}")
@@ -172,12 +173,18 @@ class Job:
         """As much of a record as is known with no reading."""
         target = self.target
         record = Record(
-            rule=target.rule, recipe=target.recipe, output=plan.output.label, digest="", size=0, summary=plan.summary, inputs=[]
+            rule=target.rule,
+            recipe=target.recipe,
+            output=plan.output.label,
+            digest="",
+            size=0,
+            summary=plan.summary,
+            inputs=[],
         )
         if target.environment:
             record["environment"] = target.environment
-        if plan.shell:
-            record["shell"] = plan.shell
+        if plan.hidden:
+            record["shell"] = plan.hidden
         if plan.needs:
             record["needs"] = self._rows(plan.needs, reading=False)
         return self._with_location(record)

@@ -76,7 +76,14 @@ def seal(staged: str) -> Sealed:
 
 
 def publish(
-    workspace: Workspace, sealed: Sealed, record: Record, output: Entry, verdict: Verdict, state: str | None, *, overwrite: bool
+    workspace: Workspace,
+    sealed: Sealed,
+    record: Record,
+    output: Entry,
+    verdict: Verdict,
+    state: str | None,
+    *,
+    overwrite: bool,
 ) -> None:
     """`verdict` is about what lies at the output now."""
     path = output.path

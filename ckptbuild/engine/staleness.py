@@ -66,14 +66,14 @@ def beyond_content(workspace: Workspace, plan: Build, record: Record) -> list[st
         entry = workspace.entry(row["path"])
         if not entry.exists() or workspace.memo.recall(CONTENT, entry, digests.of_entry) != row["digest"]:
             reasons.append(f"{row['path']} changed")
-    if plan.shell is not None:
+    if plan.names_count:
         before = [row["path"] for row in (*record["inputs"], *record.get("needs", []))]
         if before != (now := [item.entry.label for item in (*plan.inputs, *plan.needs)]):
             reasons += _renamed(before, now)
         elif os.path.basename(record["output"]) != os.path.basename(plan.output.label):
             reasons.append("its output has another name")
-        elif record.get("shell", "") != plan.shell:
-            reasons.append("an environment variable changed")
+    if record.get("shell", "") != plan.hidden:
+        reasons.append("an environment variable changed")
     return reasons
 
 

@@ -85,7 +85,8 @@ class Build:
     needs: list[Input] = field(default_factory=list)
     cacheable: bool = True
     reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
-    shell: str | None = None  # where a shell sees the paths of the inputs: a digest of what else it sees, or ''
+    hidden: str = ""  # a digest of the values from the environment that a shell sees
+    names_count: bool = False  # whether the paths of the inputs and the output's name are part of the result
 
 
 class Keep(NamedTuple):

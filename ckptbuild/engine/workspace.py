@@ -116,7 +116,9 @@ class Workspace:
             yield from self.ledger.provenances(output, digest or "")
         for record in self.locked.get(self.real(path), ()):
             if record["digest"] == digest:
-                yield self._provenance(record, lambda output: next((r["digest"] for r in self.locked.get(output, ())), None))
+                yield self._provenance(
+                    record, lambda output: next((r["digest"] for r in self.locked.get(output, ())), None)
+                )
 
     def _provenance(self, record: Record, digest_at: Callable[[str], str | None]) -> Provenance:
         labels = [row["path"] for row in record["inputs"]]

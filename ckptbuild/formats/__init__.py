@@ -37,6 +37,7 @@ FORMATS = {
     "keras": "keras",
     "orbax": "orbax",
     "torch_distributed": "distributed",
+    "running_sum": "running_sum",
     "unusable": "unusable",
 }
 

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ckptbuild import limits
+from ckptbuild import environment, limits
 from ckptbuild.errors import UsageError, suggest
 from ckptbuild.manifest import schema
 from ckptbuild.manifest.document import Document, Path, as_text
@@ -70,7 +70,9 @@ def expand(document: Document, overrides: Mapping[str, Any]) -> Expansion:
         masked = _fill(masking, kind, value, path, local, names) if real.environment else options
         if full_name in result:
             raise document.error((*path, "matrix"), f"its matrix gives {full_name} twice; remove the repeated value")
-        result[full_name] = Declared(path, kind, options, masked, real.environment)
+        result[full_name] = Declared(
+            path, kind, environment.paired(options, masked) if real.environment else options, masked, real.environment
+        )
     return Expansion(result, groups)
 
 

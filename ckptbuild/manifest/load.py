@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from ckptbuild import limits
-from ckptbuild.engine.workspace import FOLDER, Home
+from ckptbuild import environment, limits
+from ckptbuild.engine.workspace import FOLDER, Home, Project
 from ckptbuild.errors import UsageError, suggest
 from ckptbuild.manifest import rules, schema
 from ckptbuild.manifest.document import Document, Path
@@ -22,9 +24,9 @@ DEFAULT = "ckptbuild.yaml"
 SOURCE_KEYS = ("step", "metrics")  # which a one-shot job takes beside its own
 
 
-class Manifest(NamedTuple):
-    home: Home
-    targets: dict[str, Rule]
+@dataclass(frozen=True, kw_only=True)
+class Manifest(Project):
+    targets: Mapping[str, Rule] = field()
     groups: dict[str, list[str]]
     receipt: str = ""  # the digest of what was just validated
 
@@ -56,19 +58,34 @@ def load(path: str, overrides: Mapping[str, Any]) -> Manifest:
         raise UsageError(f"{path}: not UTF-8 text; save it again as UTF-8") from error
     if len(text) > limits.MANIFEST_BYTES:
         raise UsageError(f"{path}: over {limits.MANIFEST_BYTES:,} characters, which is the limit for a manifest")
-    document = Document(path, text)
     try:
-        expansion = expand(document, overrides)
+        return _validated(Document(path, text), overrides, home, os.path.join(root, name))
     except RecursionError:
         raise UsageError(f"{path}: aliases or variables nest it over {limits.NESTING} deep, the limit") from None
+    except UsageError as error:  # it may quote a value
+        used = {name: os.environ[name] for name in environment.names(text + str(overrides)) if name in os.environ}
+        raise UsageError(environment.masked(str(error), used)) from None
+
+
+def _validated(document: Document, overrides: Mapping[str, Any], home: Home, file: str) -> Manifest:
+    expansion = expand(document, overrides)
     parts = [(one.path, one.kind, one.options) for one in expansion.declared.values()]
     receipt = digests.of_value([__version__, parts])
     with suppress(OSError), open(home.receipt, "rb") as noted:
         receipt = "" if noted.read() == receipt.encode() else receipt
     if receipt:
         schema.validate(document, parts)
-    protected = [os.path.join(root, name), home.lock, os.path.join(root, ".git")]
-    return Manifest(home, rules.make(document, root, expansion, protected), expansion.groups, receipt)
+    return _manifest(document, home, expansion, [file, home.lock, os.path.join(home.root, ".git")], receipt)
+
+
+def _manifest(
+    document: Document, home: Home, expansion: Expansion, protected: list[str], receipt: str = ""
+) -> Manifest:
+    variables = {name: value for one in expansion.declared.values() for name, value in one.environment.items()}
+    targets, revive = rules.make(document, home.root, expansion, protected), partial(rules.revive, home.root)
+    return Manifest(
+        home=home, targets=targets, revive=revive, variables=variables, groups=expansion.groups, receipt=receipt
+    )
 
 
 class _Arguments(Document):
@@ -105,5 +122,4 @@ def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, An
     # Jobs with different outputs run side by side, also from within a build's command.
     name = f"job-{digests.of_value(resolve(root, output))[:16]}"
     home = Home(root, os.path.join(root, FOLDER, f"{name}.lock"), name)
-    groups = {kind: [kind]}
-    return Manifest(home, rules.make(document, root, Expansion(declared, groups), [home.lock]), groups)
+    return _manifest(document, home, Expansion(declared, {kind: [kind]}), [home.lock])

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from ckptbuild import environment
 from ckptbuild.engine import graph
+from ckptbuild.engine.lock import Record
 from ckptbuild.engine.workspace import FOLDER
-from ckptbuild.errors import suggest
+from ckptbuild.errors import Error, suggest
 from ckptbuild.manifest.document import Document
 from ckptbuild.manifest.expand import Declared, Expansion
 from ckptbuild.manifest.schema import BAD_REGEX
@@ -42,7 +44,42 @@ def make(document: Document, root: str, expansion: Expansion, protected: list[st
         names = cycle.args[0]
         raise document.error(declared[names[0]].path, f"a cycle: {' -> '.join(names)}; remove one link") from None
     _check_outputs(document, root, rules, declared, protected)
+    _follow_needs(root, rules, declared)
     return rules
+
+
+def revive(root: str, record: Record, values: Mapping[str, str]) -> Rule | None:
+    """The rule that made a record, whatever the manifest says now. It can judge the record, but not build."""
+    try:
+        options = environment.expand(record["recipe"], {**os.environ, **values})
+        if isinstance(options.get("rename"), list):
+            options["rename"] = dict(options["rename"])
+        declared = {name: Declared((), "source", one, one, {}) for name, one in options.pop("sources", {}).items()}
+        names = {name: _source(Document(""), one) for name, one in declared.items()}
+        kind = _kind(Declared((), record["rule"].partition("/")[0], options, options, {}))
+        rule = kind(Declaration("", root, options, record["recipe"], {}, names))
+    except (Error, LookupError, TypeError, ValueError, AttributeError):  # another release's, or edited by hand
+        return None
+    return rule if rule.rule == record["rule"] else None
+
+
+def _follow_needs(root: str, rules: Mapping[str, Rule], declared: Mapping[str, Declared]) -> None:
+    """A glob or a folder under `needs` brings in the targets whose outputs it covers, except those that come later."""
+
+    @cache
+    def covered(pattern: str) -> list[str]:
+        if f"{root}{os.sep}".startswith(resolve(root, pattern) + os.sep):  # the project's own files are meant
+            return []
+        return [
+            name for name, rule in rules.items() if any(globs.may_reach(root, pattern, o.path) for o in rule.outputs)
+        ]
+
+    for name, rule in rules.items():
+        for pattern in (pattern for pattern in listed(rule.options.get("needs")) if pattern not in rule.names):
+            for other in covered(pattern):
+                siblings = declared[other].path == declared[name].path
+                if not siblings and other not in rule.after and name not in graph.ordered(rules, [other]):
+                    rule.after.append(other)
 
 
 def _kind(one: Declared) -> type[Rule]:
@@ -130,14 +167,13 @@ def _check_outputs(
         return document.error((*declared[name].path, "output"), message)
 
     for name, rule in rules.items():
-        running = [f"{path}.state" for path in rule.outputs if rule.options.get("running")]
-        for path in (*rule.outputs, *running):
-            if (first := owners.setdefault(place(path), name)) != name:
-                raise refuse(name, f"{name} and {first} both write {relative(root, path)}; give each its own 'output'")
+        for output in (*rule.outputs, *(output.plus(".state") for output in rule.outputs if rule.accumulates)):
+            if (first := owners.setdefault(place(output.path), name)) != name:
+                raise refuse(name, f"{name} and {first} both write {output}; give each its own 'output'")
     for name, rule in rules.items():
-        if other := owner_above(real(os.path.dirname(rule.outputs[0]))):
+        if other := owner_above(real(os.path.dirname(rule.outputs[0].path))):
             raise refuse(name, f"its output lies inside that of {other}; give each its own 'output'")
-        if FOLDER in rule.outputs[0].split(os.sep):
+        if FOLDER in rule.outputs[0].path.split(os.sep):
             raise refuse(name, f"{FOLDER} may be deleted at any time; put 'output' elsewhere")
     for path in protected:
         if other := owner_above(place(path)):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ckptbuild.engine.target import Context, Input, Plan
+from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.rules import weights
 from ckptbuild.rules.base import BadOption
@@ -47,23 +47,24 @@ class Average(Streaming):
     def suffixes(self) -> Sequence[str]:
         return ["", ".pt", ".safetensors", ".npz", *_KERAS]
 
-    def destination(self, newest: Member) -> tuple[str, str]:
+    def destination(self, newest: Member) -> tuple[Entry, str]:
         """The output's path and its format."""
         facts = newest.facts(hold=True)
-        output = self.output_path(facts["suffix"])
+        output = self.output(facts["suffix"])
         if "output" not in self.options:
             return output, facts["written_as"]
-        if output.endswith(_KERAS) and facts["format"] != "keras":
+        if output.path.endswith(_KERAS) and facts["format"] != "keras":
             raise Error(f"only Keras files are averaged into a Keras file, and {newest.entry} is none; change 'output'")
-        if output.endswith(_FOREIGN):
-            raise Error(f"ckptbuild writes no {os.path.splitext(output)[1]} files; change 'output'")
-        asked = format_by_suffix(output) or ("torch" if output.endswith(".ckpt") and facts["suffix"] else "")
+        if output.path.endswith(_FOREIGN):
+            raise Error(f"ckptbuild writes no {os.path.splitext(output.path)[1]} files; change 'output'")
+        asked = format_by_suffix(output.path) or ("torch" if output.path.endswith(".ckpt") and facts["suffix"] else "")
         return output, asked or facts["written_as"]
 
-    def plan(self, context: Context) -> Plan | None:
-        members = self.choose(context, ordered=self.method != "mean")
-        if members is None:
-            return None
+    def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
+        return self.input(context, member, self.destination(member)[1], whole=newest)
+
+    def plan(self, context: Context) -> Build:
+        members = self.selection(context, ordered=self.method != "mean")
         output, written_as = self.destination(members[-1])
         given = weights.weights(self.options, len(members))
         divisor = weights.divisor(self.options, given)
@@ -76,10 +77,11 @@ class Average(Streaming):
         if config := adapter_config(members[-1]):
             needs.append(Input(config, digests.of_value(of_one_run(members))))
 
-        def action(staged: str) -> None:
+        def action(staged: str) -> Result:
             self.run(context, members, self.work(context, members, written_as), staged)
+            return Result()
 
-        return Plan(output, f"{self.recipe.get('method', 'mean')} of {self.describe(members)}", action, inputs, needs)
+        return Build(output, f"{self.recipe.get('method', 'mean')} of {self.describe(members)}", action, inputs, needs)
 
     def work(self, context: Context, members: Sequence[Member], written_as: str) -> "Averaging":
         from ckptbuild.rules.actions.averaging import Averaging

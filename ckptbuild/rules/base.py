@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from ckptbuild import environment
 from ckptbuild.engine.target import Context, Target
 from ckptbuild.errors import UsageError
 from ckptbuild.runs import order
 from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member, Source
 from ckptbuild.storage import digests
-from ckptbuild.storage.entries import Entry, is_url, resolve
-
-_OUTLIVING = {"best", "running"}  # such an output outlives its inputs, so it matters which run they came from
+from ckptbuild.storage.entries import Entry, is_url
 
 
 class BadOption(UsageError):
@@ -53,14 +52,14 @@ class Rule(Target):
         }
         hidden.pop("output", None)
         self.environment = digests.of_value(sorted(hidden.items())) if hidden else ""
-        sources = str(self.recipe.get("sources")) if self.variables and self.options.keys() & _OUTLIVING else ""
-        places = [Entry.at(self.root, v).label for k, v in sorted(self.variables.items()) if f"env.{k}}}" in sources]
-        self.whereabouts = digests.of_value(places) if places else ""
+        used = environment.names(str(self.recipe.get("sources"))) if self.variables else []
+        places = [Entry.at(self.root, value).label for name, value in sorted(self.variables.items()) if name in used]
+        self.source_location = digests.of_value(places) if places else ""
         if is_url(self.options.get("output", "")):
             raise BadOption("output", "an output is written locally; upload it with a command, or share it by --cache")
         self.check()
         suffixes = self.suffixes() if "output" not in self.options else [""]
-        self.outputs = [self.output_path(suffix) for suffix in suffixes]
+        self.outputs = [self.output(suffix) for suffix in suffixes]
 
     def check(self) -> None:
         """Raise `BadOption` for keys that do not go together."""
@@ -69,8 +68,8 @@ class Rule(Target):
         """Those that a default output may have."""
         return [""]
 
-    def output_path(self, suffix: str) -> str:
-        return resolve(self.root, self.options.get("output") or f"build/{self.name}{suffix}")
+    def output(self, suffix: str) -> Entry:
+        return Entry.at(self.root, self.options.get("output") or f"build/{self.name}{suffix}")
 
     def only_for(self, choice: str, value: str, owners: Mapping[str, Sequence[str]]) -> None:
         """Refuse keys that belong to another method or format."""
@@ -82,19 +81,8 @@ class Rule(Target):
         if key not in self.options:
             raise BadOption("", f"{reason} needs '{key}'")
 
-    def public(self, label: str) -> str:
-        for name, value in sorted(self.variables.items(), key=lambda pair: -len(pair[1])):
-            spellings = (value.rstrip("/"), Entry.at(self.root, value).label) if value.strip("/.") else ()
-            if spelling := next((spelling for spelling in spellings if spelling in label), None):
-                label = label.replace(spelling, f"${{env.{name}}}", 1)
-        return label
-
-    def private(self, recorded: str) -> str:
-        if "${" not in recorded:
-            return recorded
-        for name, value in self.variables.items():
-            recorded = recorded.replace(f"${{env.{name}}}", value.rstrip("/"))
-        return Entry.at(self.root, recorded).label
+    def source_paths(self) -> Iterator[str]:
+        return (path for source in self.names.values() if isinstance(source, Source) for path in source.paths)
 
     def paths(self) -> Iterator[str]:
         """Each path or pattern that the manifest gives it to read."""
@@ -108,10 +96,10 @@ class Rule(Target):
         """The checkpoints of a source, or those that targets wrote."""
         meaning = self.names[name]
         if isinstance(meaning, Source):
-            return order.members(Finder(self.root, meaning, context.memo, context.is_own), ordered=ordered)
+            return order.members(Finder(self.root, meaning, context.memo, context.workspace.is_own), ordered=ordered)
         found = []
         for target in meaning:
-            finder = Finder(self.root, Source([context.outputs[target]]), context.memo)
+            finder = Finder(self.root, Source([environment.expand(context.outputs[target].label)]), context.memo)
             for member in order.members(finder, ordered=ordered):
                 member.origin = target
                 found.append(member)

@@ -82,9 +82,9 @@ def _run(
             _stop(child)
             raise
         printed, complained = _tail(out), _tail(err)
-    lines = (printed + complained).splitlines()
+    lines = context.workspace.masked(printed + complained).splitlines()
     if context.settings.verbose and lines:
-        progress.notice("it printed:" + "".join(f"\n    {line}" for line in lines))
+        progress.notice("it printed:" + "".join(f"\n    {line}" for line in lines), passing=True)
     shown = [] if context.settings.verbose else lines[-_TAIL_LINES:]
     return child.returncode, printed, "".join(f"\n    {line}" for line in shown)
 

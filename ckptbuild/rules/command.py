@@ -1,51 +1,127 @@
 """The rule for a shell command."""
 
 import os
-from collections.abc import Mapping, Sequence
 
-from ckptbuild.engine.target import Context, Input, Plan
-from ckptbuild.errors import Error
+from ckptbuild import environment
+from ckptbuild.engine.lock import Record, Row
+from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.rules.base import Rule
-from ckptbuild.rules.needs import needs_of
+from ckptbuild.rules.needs import files_at, needs_of
+from ckptbuild.rules.scripts import named_files
 from ckptbuild.rules.shell import Script
+from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.member import Source
-from ckptbuild.storage.entries import relative
+from ckptbuild.storage import digests
+from ckptbuild.storage.entries import Entry, relative
 
 # The keys that hold a command, and the one reference that each supplies itself.
 SCRIPTS = {"run": "output", "evaluate": "checkpoint"}
+# These describe the machine or the moment. Counting them would make the lock differ everywhere.
+_MACHINE = {
+    "HOME",
+    "PATH",
+    "PWD",
+    "OLDPWD",
+    "USER",
+    "SHELL",
+    "TMPDIR",
+    "HOSTNAME",
+    "SHLVL",
+    "LD_LIBRARY_PATH",
+    "PYTHONPATH",
+    "_",
+}
 
 
-def mentioned(rule: Rule, key: str) -> list[str]:
-    """The sources and targets that a command refers to, which it therefore needs."""
-    script: Script = rule.options[key]
-    return [name for name in script.references() if name != SCRIPTS[key]]
+class Invocation:
+    """A target's command at this moment, with all that it reads."""
+
+    def __init__(self, rule: Rule, context: Context, key: str) -> None:
+        self.rule, self.context, self.key = rule, context, key
+        self.script: Script = rule.options[key]
+        self.needs = needs_of(rule, context, [name for name in self.script.references() if name != SCRIPTS[key]])
+        known, workspace = {item.entry.path for item in self.needs}, context.workspace
+        named = [path for path in named_files(rule.root, self.script, context.memo) if path not in known]
+        entries = (Entry(path, workspace.masked(relative(rule.root, path))) for path in named)
+        self.scripts = [files_at(context, entry) for entry in entries if not workspace.is_current(entry)]
+
+    def hidden(self, *more: Entry) -> str:
+        """A digest of what its shell sees and no record may hold: paths with values in them, and variables that it reads."""
+        entries = (*(item.entry for item in self.needs), *more)
+        paths = [self._argument(entry) for entry in entries if environment.names(entry.label)]
+        read = [
+            (name, os.environ[name]) for name in self.script.variables() if name in os.environ and name not in _MACHINE
+        ]
+        return digests.of_value([paths, read]) if paths or read else ""
+
+    def _argument(self, entry: Entry) -> str:
+        return Entry.at(self.rule.root, entry.spelled).label if environment.names(entry.label) else entry.label
+
+    def run(self, path: str) -> str:
+        """Run it with `path` as its own reference. Returns the end of what it printed."""
+        from ckptbuild.rules import children
+
+        rule, context = self.rule, self.context
+        planned = {item.entry.path for item in self.needs}  # a checkpoint that has arrived since is not in the record
+
+        def paths(name: str) -> list[str]:
+            if name == SCRIPTS[self.key]:
+                return [relative(rule.root, path)]
+            if isinstance(meaning := rule.names[name], Source):
+                members = rule.members(context, name, ordered=False)
+                return [self._argument(member.entry) for member in members if member.entry.path in planned]
+            return [relative(rule.root, context.outputs[target].path) for target in meaning]
+
+        return children.shell(context, self.script.render(paths))
+
+    def forgive_links(self) -> None:
+        """A hard link changes the ctime of an input and nothing else. Such an input is hashed again to make sure."""
+        touched = [item for item in self.needs if _only_ctimes_changed(item)]
+        again = (
+            {item.entry.path: item for item in Invocation(self.rule, self.context, self.key).needs} if touched else {}
+        )
+        for item in touched:
+            if (other := again.get(item.entry.path)) and other.digest == item.digest:
+                item.entry.seen.update(other.entry.seen)
 
 
-def render(rule: Rule, context: Context, key: str, own: Mapping[str, str], needs: Sequence[Input]) -> str:
-    planned = {item.entry.label for item in needs}  # a checkpoint that has arrived since is not in the record
-
-    def paths(name: str) -> list[str]:
-        if name in own:
-            return [own[name]]
-        if isinstance(meaning := rule.names[name], Source):
-            return [m.entry.label for m in rule.members(context, name, ordered=False) if m.entry.label in planned]
-        return [relative(context.root, context.outputs[target]) for target in meaning]
-
-    script: Script = rule.options[key]
-    return script.render(paths)
+def _only_ctimes_changed(item: Input) -> bool:
+    pairs = [(stamp, now) for path, stamp in item.entry.seen.items() if (now := Entry(path).stamp) != stamp]
+    return bool(pairs) and all(old and now and old._replace(ctime=now.ctime) == now for old, now in pairs)
 
 
 class Command(Rule):
     kind = "command"
 
-    def plan(self, context: Context) -> Plan:
-        needs = needs_of(self, context, mentioned(self, "run"))
+    def plan(self, context: Context) -> Build:
+        command, output = Invocation(self, context, "run"), self.outputs[0]
 
-        def action(staged: str) -> None:
-            from ckptbuild.rules import children
+        def action(staged: str) -> Result:
+            from ckptbuild.rules import staged_files
 
-            children.shell(context, render(self, context, "run", {"output": relative(context.root, staged)}, needs))
-            if not os.path.exists(staged):
-                raise Error("the command wrote nothing at ${output}; have it write its file or folder there")
+            command.run(staged)
+            staged_files.prepare(staged, output.path)
+            command.forgive_links()
+            return Result()
 
-        return Plan(self.outputs[0], "command", action, needs)
+        cacheable = self.options.get("cache", True)
+        return Build(
+            output,
+            "command",
+            action,
+            command.needs,
+            command.scripts,
+            cacheable,
+            [],
+            command.hidden(output),
+            names_count=True,
+        )
+
+    def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
+        """An edit to its code or data is meant to replace its output. A checkpoint that is saved again is not."""
+        if context.workspace.output_around(entry.path):
+            return (
+                context.workspace.content(entry.path) == row["digest"]
+                or files_at(context, entry, [entry.path]).digest == row["digest"]
+            )
+        return stamp_of(entry) is not None and ("step" not in row or files_at(context, entry).digest == row["digest"])

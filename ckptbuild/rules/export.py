@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild import formats
-from ckptbuild.engine.target import Context, Plan
+from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.rules.base import BadOption, listed
 from ckptbuild.rules.needs import files_at, needs_of
@@ -53,6 +53,10 @@ class Export(Streaming):
             raise BadOption("graph", "'meta' and 'graph' both say where the variables are listed; keep one")
         if "python" in options and "graph" not in options and self.format not in CONVERTED:
             raise BadOption("python", f"the format {self.format} is written by ckptbuild itself; remove 'python'")
+        for name in listed(options["from"]):
+            if "best" not in options and isinstance(sweep := self.names.get(name), list) and len(sweep) > 1:
+                remedy = f"name one, as in 'from: {sweep[-1]}', or give the export a matrix of its own"
+                raise BadOption("from", f"'{name}' stands for {len(sweep)} targets, and an export takes one; {remedy}")
         self.written_as = self.format
         if self.format == "safetensors" and (not format_by_suffix(output) if output else "shard_size" in options):
             self.written_as = "huggingface"
@@ -67,31 +71,31 @@ class Export(Streaming):
         options = self.options
         return options | ({"shard_size": size_in_bytes(options["shard_size"])} if "shard_size" in options else {})
 
-    def plan(self, context: Context) -> Plan | None:
-        members = self.choose(context, ordered="best" not in self.options)
-        if members is None:
-            return None
+    def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
+        return self.input(context, member, self.written_as, whole=True, weight=1.0)
+
+    def plan(self, context: Context) -> Build:
+        members = self.selection(context, ordered="best" not in self.options)
         if len(members) > 1 and self.options.keys() & {"best", "last"}:
             raise Error(f"an export takes one checkpoint, and the selection has {len(members)}; average them first")
         member = members[-1]
-        item = self.input(context, member, self.written_as, whole=True, weight=1.0)
+        item = self.reading(context, member, newest=True)
         summary = ", ".join(filter(None, [self.recipe.get("format", self.format), *map(self.recipe.get, _SHOWN)]))
         summary += "" if member.origin else f" of {self.describe([member])}"
 
-        def action(staged: str) -> None:
+        def action(staged: str) -> Result:
             if self.format in CONVERTED:
                 self.work(context, [member], self.written_as).check_weights(member.open())
                 item.measured(context.memo)  # which also checks the stored checksums
-                plan.discovered += self._convert(context, member, staged)
-            else:
-                work = self.work(context, [member], self.written_as, self._variables(context, member, plan, staged))
-                self.run(context, [member], work, staged)
+                return Result(discovered=self._convert(context, member, staged))
+            variables, discovered = self._variables(context, member, staged)
+            self.run(context, [member], self.work(context, [member], self.written_as, variables), staged)
+            return Result(discovered=discovered)
 
         needs = needs_of(self, context, listed(self.options.get("gin")))
         if meta := self._meta(context, member):  # it may lie in an average, which `needs` passes over
             needs.append(files_at(context, meta))
-        plan = Plan(self.outputs[0], summary, action, [item], needs)
-        return plan
+        return Build(self.outputs[0], summary, action, [item], needs)
 
     def work(
         self, context: Context, members: Sequence[Member], written_as: str, variables: list[str] | None = None
@@ -103,11 +107,15 @@ class Export(Streaming):
 
     def _named(self, context: Context, key: str) -> list[Entry]:
         """The files that a key gives, each by its path or by the target that writes it."""
-        paths = []
+        found: list[Entry] = []
         for name in listed(self.options.get(key)):
             targets = self.names.get(name)
-            paths += [context.outputs[target] for target in targets] if isinstance(targets, list) else [name]
-        return [Entry.at(self.root, path) for path in paths]
+            found += (
+                (context.outputs[t].afresh() for t in targets)
+                if isinstance(targets, list)
+                else [Entry.at(self.root, name)]
+            )
+        return found
 
     def _meta(self, context: Context, member: Member) -> Entry | None:
         """The file that lists a TF1 checkpoint's variables, where they are asked for."""
@@ -118,18 +126,19 @@ class Export(Streaming):
             raise Error(f"{entry}: no such file; say where the variables are listed with 'meta' or 'graph'")
         return entry
 
-    def _variables(self, context: Context, member: Member, plan: Plan, staged: str) -> list[str] | None:
-        meta = self._meta(context, member)
+    def _variables(self, context: Context, member: Member, staged: str) -> tuple[list[str] | None, list[str]]:
+        """The names of the variables to keep, and the files that were read to find them."""
+        meta, discovered = self._meta(context, member), []
         if "graph" in self.options:
             from ckptbuild.rules import children
 
             meta = Entry(f"{staged}.meta", self.options["graph"])
-            plan.discovered += children.framework(context, "meta_graph", self.settings(), output=meta.path)
+            discovered = children.framework(context, "meta_graph", self.settings(), output=meta.path)
         if meta is None:
-            return None
+            return None, []
         from ckptbuild.formats.tensorflow.meta import variable_names
 
-        return variable_names(meta, self.options.get("variables", "model"))
+        return variable_names(meta, self.options.get("variables", "model")), discovered
 
     def _convert(self, context: Context, member: Member, staged: str) -> list[str]:
         from ckptbuild.rules import children
@@ -144,6 +153,6 @@ class Export(Streaming):
                 f"the format {self.format} is made from a local {called}, which {member.entry} is not; change 'from'"
             )
         request = {"input": member.entry.path, "label": member.entry.label, "output": staged}
-        options = self.settings() | {"gin": [file.label for file in self._named(context, "gin")]}
+        options = self.settings() | {"gin": [file.spelled for file in self._named(context, "gin")]}
         options["bindings"] = listed(options.get("bindings"))
         return children.framework(context, self.format, options, **request)

@@ -5,14 +5,14 @@ import re
 from typing import Any
 
 from ckptbuild import progress
-from ckptbuild.engine.target import Context, Input, Plan
+from ckptbuild.engine.lock import Record
+from ckptbuild.engine.target import Build, Context, Input, Rank, Result
 from ckptbuild.errors import Error, listing
 from ckptbuild.rules.average import Average
-from ckptbuild.rules.command import mentioned, render
-from ckptbuild.rules.needs import needs_of
+from ckptbuild.rules.command import Invocation
 from ckptbuild.runs.member import Member
 from ckptbuild.storage import digests, durable
-from ckptbuild.storage.entries import relative, verify
+from ckptbuild.storage.entries import verify
 
 _SCORE = re.compile(r"(?<![\w.])([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|[-+]?inf)(?![\w.])\W*$", re.IGNORECASE)
 _SELECTION = ("from", "sources", "steps", "every", "best", "last", "at_least", "output", "mode")
@@ -24,59 +24,81 @@ class Greedy(Average):
         self.require("evaluate", "method greedy")
         self.require("mode", "method greedy")
 
-    def plan(self, context: Context) -> Plan | None:
-        members = self.choose(context, ordered=False)
-        if members is None:
-            return None
+    def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
+        return super().reading(context, member, newest=True)
+
+    def rank(self, record: Record) -> Rank:
+        kept = [trial["score"] for trial in record.get("details", {}).get("trials", []) if trial["kept"]]
+        judge = [[row["digest"] for row in record.get("needs", [])], record.get("shell", "")]
+        return Rank([(min if self.options["mode"] == "min" else max)(kept) * self.sign] if kept else [], judge)
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.options["mode"] == "min" else 1
+
+    def plan(self, context: Context) -> Build:
+        members = self.selection(context, ordered=False)
         output, written_as = self.destination(members[-1])
         inputs = [self.input(context, member, written_as, whole=True) for member in members]
-        needs = needs_of(self, context, mentioned(self, "evaluate"))
+        command = Invocation(self, context, "evaluate")
 
-        def action(staged: str) -> None:
-            kitchen = _Kitchen(self, context, members, inputs, needs, written_as, staged)
-            soup = kitchen.cook()
-            kitchen.write(soup)
-            for index, item in enumerate(inputs):
-                item.notes |= {"weight": 1 / len(soup)} if index in soup else {"weight": 0.0, "unused": True}
+        def action(staged: str) -> Result:
+            search = GreedySearch(self, context, members, inputs, command, written_as, staged)
+            soup = search.run()
+            search.write(soup)
             progress.notice(f"kept {len(soup)} of {len(members)}: {listing(members[i].entry.name for i in soup)}")
-            progress.current().details["trials"] = kitchen.trials
+            progress.current().details["trials"] = search.trials
+            unused = {"weight": 0.0, "unused": True}
+            return Result([{"weight": 1 / len(soup)} if index in soup else unused for index in range(len(inputs))])
 
-        return Plan(output, f"greedy soup from {self.describe(members)}", action, inputs, needs)
+        summary, needs = f"greedy soup from {self.describe(members)}", [*command.needs, *command.scripts]
+        return Build(output, summary, action, inputs, needs, hidden=command.hidden())
 
 
-class _Kitchen:
+class GreedySearch:
     def __init__(
         self,
         rule: Greedy,
         context: Context,
         members: list[Member],
         inputs: list[Input],
-        needs: list[Input],
+        command: Invocation,
         written_as: str,
         staged: str,
     ) -> None:
         self.rule, self.context, self.members, self.inputs = rule, context, members, inputs
-        self.written_as, self.staged, self.needs = written_as, staged, needs
+        self.written_as, self.staged, self.command = written_as, staged, command
+        self.needs = needs = [*command.needs, *command.scripts]
         recipe = sorted((key, value) for key, value in rule.recipe.items() if key not in _SELECTION)
-        self.terms = [rule.rule, recipe, rule.environment, [need.digest for need in needs]]
-        earlier = context.record.get("details", {}).get("trials", []) if context.record else []
+        self.terms = [
+            rule.rule,
+            recipe,
+            rule.environment,
+            [need.digest for need in needs],
+            *filter(None, [command.hidden()]),
+        ]
+        earlier = (
+            record.get("details", {}).get("trials", [])
+            if (record := context.workspace.lock.targets.get(rule.name))
+            else []
+        )
         self.known = {} if context.settings.force else {trial["key"]: trial["score"] for trial in earlier}
         self.trials: list[dict[str, Any]] = []
 
-    def cook(self) -> list[int]:
+    def run(self) -> list[int]:
         """The indices of the members to keep."""
-        alone = [self.taste([index]) for index in range(len(self.members))]
+        alone = [self.score([index]) for index in range(len(self.members))]
         first, *rest = sorted(range(len(alone)), key=lambda index: (alone[index], -index))
         if math.isinf(alone[first]):
             raise Error("'evaluate' gave no finite score for any checkpoint; run it by hand to see why")
         soup, best = [first], alone[first]
         self.trials[first]["kept"] = True
         for index in (index for index in rest if math.isfinite(alone[index])):
-            if (loss := self.taste(trial := sorted([*soup, index]))) < best:
+            if (loss := self.score(trial := sorted([*soup, index]))) < best:
                 soup, best, self.trials[-1]["kept"] = trial, loss, True
         return soup
 
-    def taste(self, soup: list[int]) -> float:
+    def score(self, soup: list[int]) -> float:
         """The score of a soup, as a loss. Scores are remembered by content: in the lock, and in the memo till then."""
         memo = self.context.memo
         key = digests.of_value([self.terms, [(self.inputs[i].topic, self.inputs[i].measured(memo)) for i in soup]])
@@ -84,20 +106,17 @@ class _Kitchen:
             (self.known[key],) = memo.get(f"score {key}") or [self.evaluate(soup)]
             memo.put(f"score {key}", [self.known[key]], {})
         score: float | None = self.known[key]
-        paths = [self.rule.public(self.members[index].entry.label) for index in soup]
+        paths = [self.members[index].entry.label for index in soup]
         self.trials.append({"inputs": paths, "score": score, "kept": False, "key": key})
-        return math.inf if score is None else score if self.rule.options["mode"] == "min" else -score
+        return math.inf if score is None else -self.rule.sign * score
 
     def write(self, soup: list[int]) -> None:
         members = [self.members[index] for index in soup]
         self.rule.run(self.context, members, self.rule.work(self.context, members, self.written_as), self.staged)
 
     def evaluate(self, soup: list[int]) -> float | None:
-        from ckptbuild.rules import children
-
         self.write(soup)
-        place = {"checkpoint": relative(self.context.root, self.staged)}
-        printed = children.shell(self.context, render(self.rule, self.context, "evaluate", place, self.needs)).strip()
+        printed = self.command.run(self.staged).strip()
         durable.remove(self.staged)
         verify(item.entry for item in (*(self.inputs[index] for index in soup), *self.needs))
         last = printed.rpartition("\n")[2]

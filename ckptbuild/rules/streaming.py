@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild import formats
-from ckptbuild.engine.lock import Record
-from ckptbuild.engine.target import Context, Input
-from ckptbuild.errors import Error, TooFew
-from ckptbuild.progress import notice
+from ckptbuild.engine.lock import Record, Row
+from ckptbuild.engine.target import Context, Input, Rank
+from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule, listed
 from ckptbuild.runs import select
 from ckptbuild.runs.find import family, stamp_of
-from ckptbuild.runs.member import Member
+from ckptbuild.runs.member import Member, Source
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 
@@ -60,37 +59,35 @@ class Streaming(Rule):
         """Which checkpoints these are, in a few words."""
         first, last = members[0], members[-1]
         if len(members) == 1:
-            return first.origin or os.path.basename(self.public(first.entry.label))
+            return first.origin or os.path.basename(first.entry.label)
         if first.step is None or last.step is None or first.step >= last.step:
             return f"{len(members)} checkpoints"
         return f"{'epochs' if last.basis == 'epoch' else 'steps'} {first.step}..{last.step} ({len(members)})"
 
-    def is_irreplaceable(self, record: Record) -> bool:
-        inputs = (Entry.at(self.root, self.private(row["path"])) for row in record["inputs"])
-        return "best" in record["recipe"] and not all(map(stamp_of, inputs))
+    def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
+        """The input that a checkpoint would be."""
+        raise NotImplementedError
+
+    def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
+        sources = [source for source in self.names.values() if isinstance(source, Source)]
+        members = (Member(entry, source, context.memo) for source in (*sources, Source([])) if stamp_of(entry))
+        newest = row == record["inputs"][-1]
+        return any(self.reading(context, m, newest=newest).measured(context.memo) == row["digest"] for m in members)
+
+    def rank(self, record: Record) -> Rank | None:
+        if "best" not in self.options:
+            return None
+        sign = -1 if self.options["best"]["mode"] == "min" else 1
+        return Rank(sorted((sign * row.get("score", 0.0) for row in record["inputs"]), reverse=True))
 
     def selection(self, context: Context, *, ordered: bool) -> list[Member]:
         """The checkpoints that the keys pick. An output is never among them, so it may not displace one."""
         names = listed(self.options["from"])
         ordered = ordered or "last" in self.options or "every" in self.options
         found = [member for name in names for member in self.members(context, name, ordered=ordered)]
-        output = Entry.at(self.root, self.outputs[0])
-        if "#" in (series := family(output)) and output.exists() and not context.wrote(output.path):
+        output = self.outputs[0].afresh()
+        if "#" in (series := family(output)) and output.exists() and not context.workspace.wrote(output.path):
             beside = (member.entry for member in found if member.entry.parent.path == output.parent.path)
             if series in map(family, beside):
                 raise Error(f"{output} is one of its inputs, and ckptbuild did not write it; change 'output'")
         return select.select(self.root, found, self.options)
-
-    def choose(self, context: Context, *, ordered: bool) -> list[Member] | None:
-        """The selection, or None where the intact output was made from better checkpoints that are now gone."""
-        if not (context.record and context.intact and self.is_irreplaceable(context.record)):
-            return self.selection(context, ordered=ordered)
-        try:
-            members = self.selection(context, ordered=ordered)
-        except TooFew:
-            return None
-        old, new = [row.get("score") or 0.0 for row in context.record["inputs"]], [m.score or 0.0 for m in members]
-        if (sum(old) / len(old) - sum(new) / len(new)) * (1 if self.options["best"]["mode"] == "min" else -1) > 0:
-            return members
-        notice("kept: the trainer has deleted some of its inputs, and those that remain score no better")
-        return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from ckptbuild import formats
-from ckptbuild.errors import InputChanged, TooFew, Unfinished, suggest
+from ckptbuild.errors import InputChanged, NoCheckpoints, Unfinished, suggest
 from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member, Source
 from ckptbuild.storage import globs
@@ -50,7 +50,7 @@ class Finder:
             found = self._among(globs.expand(self.root, path), _DEPTH)
             if not found:
                 self._explain()
-                raise TooFew(f"no checkpoint matches {path}; check the pattern, which is relative to the manifest")
+                raise NoCheckpoints(f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest")
         elif self._format(entry) and not self._is_run(entry):
             return [Member(entry, self.source, self.memo, outright=True)]
         elif entry.is_folder():
@@ -58,13 +58,13 @@ class Finder:
             finder = Finder(self.root, self.source, self.memo) if self.is_own(entry) else self
             if not (found := finder._inside(entry, _DEPTH)):
                 finder._explain()
-                raise TooFew(f"{entry}: this folder holds no checkpoint; check the path")
+                raise NoCheckpoints(f"{entry}: this folder holds no checkpoint; check the path")
         elif entry.exists():
             formats.read(entry)  # which says what it is
             raise InputChanged(entry.label)
         else:
             beside = entry.afresh().parent.names()
-            raise TooFew(
+            raise NoCheckpoints(
                 f"{entry}: no such file or folder; {suggest(entry.name, beside) if beside else 'check the path'}"
             )
         paths = {entry.path: entry for entry in found}

@@ -69,7 +69,7 @@ def unlabelled(name: str) -> str:
 
 
 def epoch_of(member: Member) -> int | None:
-    labelled = _find(_EPOCH, member.entry.label)
+    labelled = _find(_EPOCH, member.entry.spelled)
     return _stored(member, "epoch") if labelled is None else labelled
 
 
@@ -78,7 +78,7 @@ def assign(members: Sequence[Member]) -> list[Member]:
     if not members:
         return []
     # The folders that all share say nothing about any one of them.
-    labels = [member.entry.label for member in members]
+    labels = [member.entry.spelled for member in members]
     shared = os.path.commonprefix(labels).rfind("/") + 1  # noqa: RUF071
     names = [_spelled_out(label[shared:]) for label in labels]
     tried: list[tuple[str, _Steps]] = []
@@ -136,7 +136,7 @@ def _stored(member: Member, field: str) -> int | None:
 def _as_told(member: Member, spec: str) -> int | None:
     if "(" in spec:
         # The name first, so that a short pattern does not find a number in a folder above.
-        found = re.search(spec, member.entry.name) or re.search(spec, member.entry.label)
+        found = re.search(spec, member.entry.name) or re.search(spec, member.entry.spelled)
         if found and not (found[1] or "").isdecimal():
             raise Error(f"{member.entry}: 'step' finds '{found[1]}', which is no whole number; change the regex")
         return int(found[1]) if found else None

@@ -39,4 +39,8 @@ def contents(top: Entry) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def digest(files: dict[str, str], links: dict[str, str]) -> str:
-    return LINKED + digests.of_value([sorted(files.items()), sorted(links.items())]) if links else digests.of_listing(files)
+    return (
+        LINKED + digests.of_value([sorted(files.items()), sorted(links.items())])
+        if links
+        else digests.of_listing(files)
+    )

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from typing import NoReturn
 
 from ckptbuild.api.watching import watch
@@ -17,6 +18,7 @@ class _News(Display):
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
         self.said: dict[str, object] = {}
+        self.noticed: set[tuple[str, str]] = set()
 
     def is_news(self, subject: str, state: object) -> bool:
         before, self.said[subject] = self.said.get(subject), state
@@ -26,20 +28,24 @@ class _News(Display):
         if self.bars:
             self.bars.drop(outcome.name)
         made = outcome.state in ("built", "restored")
-        if not (self.is_news(outcome.name, (outcome.error, outcome.notices)) or made) or outcome.state == "skipped":
+        notices = [text for text in outcome.notices if (outcome.name, text) not in self.noticed]
+        self.noticed.update((outcome.name, text) for text in notices)
+        if not (self.is_news(outcome.name, outcome.error) or made) or outcome.state == "skipped":
+            self.notices(replace(outcome, notices=notices))
             return
         if isinstance(outcome.cause, TooFew):
-            self.note(f"{outcome.name}: waiting: {str(outcome.cause).split(';')[0]}")
+            self.note(f"{outcome.name}: waiting: {str(outcome.error).split(';')[0]}")
         else:
-            super().finished(outcome)
+            super().finished(replace(outcome, notices=notices))
 
 
 def run(args: argparse.Namespace) -> NoReturn:
     manifest_of(args).select(args.targets)  # a mistake at the start ends it; a later one waits to be mended
     with _News(args) as news:
         news.note("watching; Ctrl-C stops")
-        for result in watch(lambda: manifest_of(args), args.targets, settings_of(args), news, args.interval, args.poll):
-            problem = None if isinstance(result, list) else str(result)
+        for problem in watch(
+            lambda: manifest_of(args), args.targets, settings_of(args), news, args.interval, args.poll
+        ):
             if news.is_news("", problem) and problem:
                 news.say(problem, sys.stderr)
     raise AssertionError("watching ends only by an interrupt")

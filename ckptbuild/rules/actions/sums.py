@@ -1,102 +1,73 @@
-"""`<output>.state`: the float64 sums of a running average, and the list of what is in them.
+"""Adds checkpoints to a running sum. The new sum and its output are both staged, so a failure changes neither."""
 
-The file is a 64-byte heading, each sum's little-endian bytes, a JSON index, the index's digest as 32 characters, and
-its length as 8 bytes. The index has the format version, the inputs, and each sum's name, shape and CRC-32.
-"""
-
-import json
-import operator
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckptbuild import formats
-from ckptbuild.engine import lock
-from ckptbuild.errors import BadFile, Error
+from ckptbuild.errors import Error
+from ckptbuild.formats import running_sum
 from ckptbuild.rules import weights
 from ckptbuild.rules.actions.averaging import Averaging
-from ckptbuild.storage import digests, durable
-from ckptbuild.storage.entries import Entry, verify
+from ckptbuild.storage import trees
+from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import average, layout, pipeline
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.crc import CRC32
-from ckptbuild.tensors.dtypes import DTYPES, FLOAT64
-from ckptbuild.tensors.layout import Laid, Late
-from ckptbuild.tensors.sources import Stored, checksummed
-from ckptbuild.tensors.sums import Sums
-from ckptbuild.tensors.tensor import Tensor, as_shape
-
-VERSION = 1
-_HEADING = b"ckptbuild running sum\n".ljust(64)
-_TRAILER = 40
-
-
-def _index(entry: Entry) -> dict[str, Any]:
-    file = entry.open() if entry.is_file() else None
-    if file is None or file.read(0, min(file.size, len(_HEADING))) != _HEADING:
-        raise Error(f"{entry} is there already, and is no running sum of ckptbuild's; move it away")
-    trailer = file.read(file.size - _TRAILER, _TRAILER)
-    size = int.from_bytes(trailer[32:], "little")
-    text = file.read(file.size - _TRAILER - size, size) if size < file.size - _TRAILER else b""
-    if digests.of_bytes(text).encode() != trailer[:32]:
-        raise BadFile(f"{entry}: damaged; restore it from a copy, or move it away and pass -B to start over")
-    with formats.translating(entry):
-        index: dict[str, Any] = json.loads(text)
-        if index["version"] != VERSION:
-            raise BadFile(f"{entry}: its format version is {index['version']}; upgrade ckptbuild")
-        lock.check(index, ("terms", "sources", "inputs", "sums"))
-        for row in index["inputs"]:
-            lock.check(row, ("step",))
-        index["fixed"] = dict(index["fixed"])
-    return index
-
-
-def summary(entry: Entry) -> dict[str, Any]:
-    """The index, less its long lists of tensors."""
-    return {key: value for key, value in _index(entry).items() if key not in ("sums", "fixed")}
-
-
-def _stored(entry: Entry, index: dict[str, Any]) -> dict[str, Tensor]:
-    file = entry.open()
-    tied: dict[object, Tensor] = {}
-    with formats.translating(entry):
-        return {
-            name: tied.setdefault(
-                (offset, *shape),
-                Stored(DTYPES[dtype], as_shape(shape), file, operator.index(offset), name, CRC32, checksum),
-            )
-            for name, dtype, shape, offset, checksum in index["sums"]
-        }
-
-
-def _check_fit(state: Entry, sums: dict[str, Tensor], terms: dict[str, list[Tensor]], label: str) -> None:
-    for name in (*sums, *terms):
-        if name not in sums or name not in terms or sums[name].shape != terms[name][-1].shape:
-            raise Error(f"{label}: '{name}' does not match the sum in {state}; leave it out, or move that file away")
+from ckptbuild.tensors.dtypes import DTYPES, FLOAT64, UINT8
+from ckptbuild.tensors.layout import Laid, Layout, Part
+from ckptbuild.tensors.sources import Stored, Tally, checksummed
+from ckptbuild.tensors.sums import Sum, Sums
+from ckptbuild.tensors.tensor import Tensor
 
 
 def extend(
     work: Averaging,
-    state: Entry,
-    held: int,
-    fresh: Sequence[tuple[Entry, Checkpoint]],
+    state: Entry | None,
+    fresh: Sequence[Checkpoint],
+    newest: Checkpoint,
     given: Sequence[float],
     describe: Callable[[], dict[str, Any]],
     staged: str,
-) -> None:
-    """Add checkpoints to the `held` that the state has, by way of the path `staged`.
+) -> str:
+    """Write the average of the stored sum and the fresh checkpoints at `staged`. Returns the path of the new sum.
 
-    `given` weighs them all, and `describe` gives the new index.
+    `given` weighs all that were ever summed, and `describe` gives the start of the new index.
     """
-    inputs = work.keyed([checkpoint for _, checkpoint in fresh])
+    *inputs, newest = work.keyed([*fresh, newest])
+    sums, fixed = _added(work, state, inputs, given[len(given) - len(inputs) :])
+    offsets, end = {}, len(running_sum.HEADING)
+    for tensor in dict.fromkeys(sums.values()):  # tied weights share one sum
+        offsets[tensor], end = end, end + tensor.nbytes
+    tallies = {tensor: checksummed(tensor, CRC32) for tensor in offsets}
+    layout.write([Laid("", [running_sum.HEADING, *tallies.values()])], path := f"{staged}.state")
+    rows = [(name, t.dtype.name, t.shape, offsets[t], tallies[t].checksum) for name, t in sums.items()]
+
+    sums, divisor = running_sum.sums_of(Entry(path, newest.label), rows), weights.divisor(work.options, list(given))
+    files = _average(work, sums, newest, divisor, state)
+    layout.write(files, staged)
+    index = describe() | {"sums": rows, "fixed": fixed}
+    with open(path, "ab") as file:
+        index["template"] |= _template(files, staged, sums, file.write, end) | {"divisor": divisor}
+        file.write(running_sum.trailer(index))
+    return path
+
+
+def _added(
+    work: Averaging, state: Entry | None, inputs: Sequence[Checkpoint], given: Sequence[float]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The new sums, and the fingerprints of the quantised weights, which may not change."""
+    index = running_sum.index_of(state) if state else {}
+    old = running_sum.sums_of(state, index["sums"]) if state else {}
+    if not inputs:
+        return old, index["fixed"]
     terms = average.terms(inputs, work.policy)
     quantised = {name: terms.pop(name) for name in average.unsummed(inputs[-1], work.policy)}
-    formula = replace(work.formula(inputs, given[held:], 1.0), subtotal=True)
+    formula = replace(work.formula(inputs, given, 1.0), subtotal=True)
     pipeline.read_through(tensor for tensors in quantised.values() for tensor in tensors)
     fixed = {name: {tensor.fingerprint() for tensor in tensors} for name, tensors in quantised.items()}
-    if held:
-        index = _index(state)
-        old = _stored(state, index)
+    if state:
         _check_fit(state, old, terms, inputs[-1].label)
         terms = {name: [old[name], *tensors] for name, tensors in terms.items()}
         fixed = {name: seen | {index["fixed"].get(name)} for name, seen in fixed.items()}
@@ -104,37 +75,58 @@ def extend(
         formula = replace(formula, labels=[state.label, *formula.labels], weights=[fading, *formula.weights])
     if differing := [name for name, seen in fixed.items() if len(seen) > 1]:
         raise Error(f"{inputs[-1].label}: '{differing[0]}' is quantised and has changed; list it under 'copy'")
-
-    maker = Sums(formula)
-    wide = {"float": FLOAT64, "complex": DTYPES["complex128"]}
+    maker, wide = Sums(formula), {"float": FLOAT64, "complex": DTYPES["complex128"]}
     sums = {name: maker.of(name, tensors, wide[tensors[-1].dtype.kind]) for name, tensors in terms.items()}
-    offsets, end = {}, len(_HEADING)
-    for tensor in dict.fromkeys(sums.values()):  # tied weights share one sum
-        offsets[tensor], end = end, end + tensor.nbytes
-    tallies = {tensor: checksummed(tensor, CRC32) for tensor in offsets}
-
-    def trailer() -> bytes:
-        rows = [(name, t.dtype.name, t.shape, offsets[t], tallies[t].checksum) for name, t in sums.items()]
-        index = {
-            "version": VERSION,
-            **describe(),
-            "sums": rows,
-            "fixed": {name: min(seen) for name, seen in fixed.items()},
-        }
-        text = json.dumps(index).encode()
-        return text + digests.of_bytes(text).encode() + len(text).to_bytes(8, "little")
-
-    layout.write([Laid("", [_HEADING, *tallies.values(), Late(0, trailer)])], staged)
-    verify([state, *(entry for entry, _ in fresh)])
-    durable.commit(staged, state.path)
+    return sums, {name: min(seen) for name, seen in fixed.items()}
 
 
-def write_average(work: Averaging, state: Entry, newest: Checkpoint, divisor: float, path: str) -> None:
-    (newest,) = work.keyed([newest])
-    sums, policy = _stored(state, _index(state)), work.policy
-    fixed = set(average.unsummed(newest, policy))
-    terms = {name: tensors for name, tensors in average.terms([newest], policy).items() if name not in fixed}
+def _check_fit(state: Entry | None, sums: dict[str, Tensor], terms: dict[str, list[Tensor]], label: str) -> None:
+    for name in (*sums, *terms):
+        if name not in sums or name not in terms or sums[name].shape != terms[name][-1].shape:
+            raise Error(f"{label}: '{name}' does not match the sum in {state}; leave it out, or move that file away")
+
+
+def _average(
+    work: Averaging, sums: dict[str, Tensor], newest: Checkpoint, divisor: float, state: Entry | None
+) -> Layout:
+    fixed = set(average.unsummed(newest, work.policy))
+    terms = {name: tensors for name, tensors in average.terms([newest], work.policy).items() if name not in fixed}
     _check_fit(state, sums, terms, newest.label)
     formula = replace(work.formula([newest], [1.0], divisor), subtotal=True)
-    result = average.average(newest, {name: [tensor] for name, tensor in sums.items()}, formula, policy)
-    layout.write(work.finish(result), path)
+    return work.finish(average.average(newest, {name: [t] for name, t in sums.items()}, formula, work.policy))
+
+
+def _template(
+    files: Layout, output: str, sums: dict[str, Tensor], append: Callable[[memoryview], object], offset: int
+) -> dict[str, Any]:
+    """Append all of the written output that is not a sum divided, and say how its files are put together."""
+    names, scratch = {tensor: name for name, tensor in sums.items()}, Scratch()
+    laid = {file.name: file.parts for file in files if isinstance(file, Laid)}
+    template: dict[str, Any] = {"files": {}, "ranges": []}
+    for name, _ in trees.walk(output):
+        if os.path.isdir(path := trees.path_of(output, name)):
+            continue
+        file, done = Entry(path).open(), 0
+        pieces = template["files"][name] = []
+        for start, mean in (*_means(laid.get(name, ()), names), (file.size, None)):
+            if start > done:
+                rest = checksummed(Stored(UINT8, (start - done,), file, done), CRC32)
+                for block in rest.blocks(scratch):
+                    append(block)
+                pieces.append([key := f"range {len(template['ranges'])}", ""])
+                template["ranges"].append([key, UINT8.name, rest.shape, offset, rest.checksum])
+                offset += rest.nbytes
+            if mean:
+                pieces.append([names[mean.inputs[0]], mean.dtype.name])
+                done = start + mean.nbytes
+    return template
+
+
+def _means(parts: Sequence[Part], sums: dict[Tensor, str]) -> Iterator[tuple[int, Tensor]]:
+    """The parts of a file that are a stored sum divided, with their offsets."""
+    offset = 0
+    for part in parts:
+        inner = part.inputs[0] if isinstance(part, Tally) and part.inputs else part  # a writer's checksum around it
+        if isinstance(inner, Sum) and inner.inputs[0] in sums:
+            yield offset, inner
+        offset += layout.size_of(part)

@@ -21,11 +21,11 @@ def assign(root: str, members: Sequence[Member], metric: str) -> list[float]:
     for member in members:
         member.score = _pick(member, metric)
     # A folder's name may give a setting, as in bs8_acc4. It counts only if it tells them apart, and nothing else does.
-    shared = os.path.commonprefix([member.entry.label for member in members]).count("/")  # noqa: RUF071
+    shared = os.path.commonprefix([member.entry.spelled for member in members]).count("/")  # noqa: RUF071
     stored = any(member.score is not None for member in members)
     for member in members:
         if member.score is None:
-            parts = member.entry.label.split("/")
+            parts = member.entry.spelled.split("/")
             first = max(0, (len(parts) - 1 if stored else shared) - metric.count("/"))
             member.score = _from_name("/".join(parts[first:]), metric)
     present = {member.facts()["step"] for member in members}

@@ -93,7 +93,7 @@ class RemoteStore:
     def open(self, path: str, stamp: Stamp, label: str) -> File:
         return RemoteFile(path, stamp, label, self.provider.reader(self._key(path), stamp, label))
 
-    def upload(self, source: str, path: str) -> None:
+    def upload(self, source: str, path: str, *, private: bool = False) -> None:
         self.provider.upload(source, self._key(path))
         self._outdate(self._key(path))
 
