@@ -129,7 +129,7 @@ def test_the_lock_holds_no_value_from_the_environment(project, monkeypatch):
     )
     monkeypatch.setenv("RUN", "secret-folder")
     monkeypatch.setenv("TOKEN", "secret-token")
-    assert project.build()["a"]["inputs"][0]["path"] == "secret-folder/step-2.safetensors"
+    assert project.build()["a"]["inputs"][0]["path"] == "${env.RUN}/step-2.safetensors"
     assert "secret" not in (project / "ckptbuild.lock").read_text()
     monkeypatch.setenv("TOKEN", "another")
     assert project.states() == {"a": "fresh", "c": "built"}

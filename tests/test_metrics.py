@@ -127,11 +127,10 @@ def test_an_edited_recipe_keeps_a_best_that_cannot_be_made_again(rotated):
     assert tiny.value(rotated, "build/a.safetensors") == 35
 
 
-def test_clean_removes_a_best_that_cannot_be_made_again_only_by_name(rotated):
-    assert "name its target to remove it" in rotated.run("clean").err
+@pytest.mark.parametrize("names", [[], ["a"]])
+def test_clean_spares_a_best_that_cannot_be_made_again(rotated, names):
+    assert "cannot be made again" in rotated.run("clean", *names).err
     assert tiny.value(rotated, "build/a.safetensors") == 20
-    rotated.run("clean", "a")
-    assert not (rotated / "build/a.safetensors").exists()
 
 
 def test_a_best_of_another_run_from_the_environment_is_not_kept(project, monkeypatch):

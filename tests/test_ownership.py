@@ -6,7 +6,7 @@ import shutil
 import pytest
 from faults import content, copy_of, litter, save
 
-from ckptbuild.engine.ledger import Ledger
+from ckptbuild.engine.ledger import Ledger, Provenance
 
 TARGETS = {
     "file": "averages: {out: {from: run, last: 2, output: build/out}}",
@@ -129,6 +129,7 @@ def test_a_branch_switch_makes_no_stranger(run, other_lock):
     save(run, 3)
     run.run()
     (run / "run/step-3.safetensors").unlink()
+    output["out.bak"] = content(run / "build/out")
     (run / "ckptbuild.lock").unlink()
     if other_lock:
         (run / "ckptbuild.lock").write_bytes(lock)
@@ -177,11 +178,16 @@ def test_outputs_and_backups_in_a_run_folder_are_no_inputs(project):
 
 
 def test_a_long_ledger_is_cut_to_its_newest_digests(tmp_path):
+    def made(digest, **upstream):
+        record = {"rule": "", "recipe": {}, "output": "", "digest": digest, "size": 0, "summary": "", "inputs": []}
+        return Provenance(record, {}, upstream)
+
     path = tmp_path / "ledger"
-    path.write_text("".join(f'\n["out", "{number}"]' for number in range(1100)) + '\n["out", "torn')
+    path.write_text("".join(f'\n["out", "{number}"]' for number in range(30_000)) + '\n["out", "torn')
     ledger = Ledger(str(path))
-    Ledger(str(path)).add("other", "1")
+    Ledger(str(path)).add("other", made("1", input=["out", "7"]))
     for _ in range(5):
-        ledger.add("out", "again")
+        ledger.add("out", made("again"))
     ledger.compact()
-    assert Ledger(str(path)).digests == {"out": ["1097", "1098", "1099", "again"], "other": ["1"]}
+    left = {output: [digest for digest, _ in lines] for output, lines in Ledger(str(path)).lines.items()}
+    assert left == {"out": ["7", "29997", "29998", "29999", "again"], "other": ["1"]}

@@ -118,7 +118,7 @@ class _Run:
                 pause = max(_PAUSE_SECONDS, 4 * (time.monotonic() - began))
 
     def extend_sum(self, name: str) -> None:
-        """The output waits for the next round, since a command may be reading it. That round also reports any failure."""
+        """A command may be reading the output, so that waits for the next round, which also reports any failure."""
         job = Job(self.workspace.targets[name], self.workspace, replace(self.settings, force=False))
         job.check(self.outputs)
         if job.outcome.state == "stale" and job.plan and job.plan.reasons and not self.has_failed(job):

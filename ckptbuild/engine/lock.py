@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NotRequired, TypedDict
 
 from ckptbuild.errors import UsageError
@@ -41,7 +41,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
 }
 
 
-def check(fields: dict[str, Any], required: Iterable[str] = Record.__required_keys__) -> None:
+def check(fields: Mapping[str, Any], required: Iterable[str] = Record.__required_keys__) -> None:
     """Refuse a stored record, or a row of one, that ckptbuild would not have written."""
     for key in required:
         if key not in fields:

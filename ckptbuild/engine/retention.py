@@ -81,7 +81,7 @@ class Retention:
         return any(not any(self._lost(old, new)) for old in self.workspace.provenances(path, digest))
 
     def _lost(self, old: Provenance, new: Record | None) -> Iterator[Row]:
-        """The inputs that are gone or changed, and that `new` does not supersede. Files are read only as a last resort."""
+        """The inputs that are gone or changed, and that `new` does not supersede. Reading comes last."""
         record, workspace = old.record, self.workspace
         rule = workspace.project.revive(record, old.environment)
         held = {row["digest"] for row in new["inputs"]} if new else set()

@@ -24,9 +24,8 @@ _GRACE_SECONDS = 2.0
 _alone = threading.Lock()
 
 
-def shell(context: Context, command: str) -> str:
+def shell(context: Context, command: Rendered) -> str:
     """Run a user's command in the project's folder. Returns the end of what it printed."""
-    assert isinstance(command, Rendered)
     bash = shutil.which("bash")
     if not bash:
         raise Error("commands need bash, which is not on the PATH; install it")

@@ -46,7 +46,7 @@ class Invocation:
         self.scripts = [files_at(context, entry) for entry in entries if not workspace.is_current(entry)]
 
     def hidden(self, *more: Entry) -> str:
-        """A digest of what its shell sees and no record may hold: paths with values in them, and variables that it reads."""
+        """A digest of what its shell sees and no record may hold: paths with values in them, and variables."""
         entries = (*(item.entry for item in self.needs), *more)
         paths = [self._argument(entry) for entry in entries if environment.names(entry.label)]
         read = [
@@ -119,9 +119,8 @@ class Command(Rule):
 
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
         """An edit to its code or data is meant to replace its output. A checkpoint that is saved again is not."""
-        if context.workspace.output_around(entry.path):
-            return (
-                context.workspace.content(entry.path) == row["digest"]
-                or files_at(context, entry, [entry.path]).digest == row["digest"]
-            )
-        return stamp_of(entry) is not None and ("step" not in row or files_at(context, entry).digest == row["digest"])
+        if stamp_of(entry) is None:
+            return False
+        if "step" not in row and not context.workspace.output_around(entry.path):
+            return True
+        return row["digest"] in (files_at(context, entry, [entry.path]).digest, context.workspace.content(entry.path))

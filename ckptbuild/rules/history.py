@@ -160,7 +160,7 @@ class History:
         return ""
 
     def _repeated_step(self, rows: list[Row], fresh: list[Member]) -> tuple[str, Row | None]:
-        """A step that comes again or goes backwards, and the row that it replaces. Each listed run has its own steps."""
+        """A step that comes again or goes backwards, and the row that it replaces. Each run has its own steps."""
         several = len(list(self.rule.source_paths())) > 1
         for member in (member for member in fresh if member.step is not None):
             own = series({"path": member.entry.label, "step": member.step})

@@ -91,7 +91,7 @@ class Running(Average):
             running_sum.write_output(history.state, staged)
             return Result()
 
-        return self._build(context, output, action, inputs, *self._past(context, [index["newest"]]), [])
+        return self._build(context, output, action, inputs, self._past(context, [index["newest"]])[0], [])
 
     def _build(
         self, context: Context, output: Entry, action: Any, inputs: list[Input], newest: Input, reasons: list[str]

@@ -50,7 +50,9 @@ class Finder:
             found = self._among(globs.expand(self.root, path), _DEPTH)
             if not found:
                 self._explain()
-                raise NoCheckpoints(f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest")
+                raise NoCheckpoints(
+                    f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest"
+                )
         elif self._format(entry) and not self._is_run(entry):
             return [Member(entry, self.source, self.memo, outright=True)]
         elif entry.is_folder():

@@ -113,7 +113,7 @@ class Store(Protocol):
         """The version of the file that `stamp` describes."""
 
     def upload(self, source: str, path: str, *, private: bool = False) -> None:
-        """Copy a local file to `path`, which appears whole or not at all. On a disk, only we can read a `private` one."""
+        """Copy a local file to `path`, which appears whole or not at all. On a disk, `private` bars other users."""
 
     def remove(self, path: str) -> None:
         """Delete a file, if it is there."""

@@ -44,10 +44,10 @@ def extend(
     layout.write([Laid("", [running_sum.HEADING, *tallies.values()])], path := f"{staged}.state")
     rows = [(name, t.dtype.name, t.shape, offsets[t], tallies[t].checksum) for name, t in sums.items()]
 
-    sums, divisor = running_sum.sums_of(Entry(path, newest.label), rows), weights.divisor(work.options, list(given))
+    sums, divisor = running_sum.sums_of(Entry(path), rows), weights.divisor(work.options, list(given))
     files = _average(work, sums, newest, divisor, state)
     layout.write(files, staged)
-    index = describe() | {"sums": rows, "fixed": fixed}
+    index: dict[str, Any] = describe() | {"sums": rows, "fixed": fixed}
     with open(path, "ab") as file:
         index["template"] |= _template(files, staged, sums, file.write, end) | {"divisor": divisor}
         file.write(running_sum.trailer(index))
@@ -60,6 +60,8 @@ def _added(
     """The new sums, and the fingerprints of the quantised weights, which may not change."""
     index = running_sum.index_of(state) if state else {}
     old = running_sum.sums_of(state, index["sums"]) if state else {}
+    if state:  # damage anywhere in the file casts doubt on the disk
+        pipeline.read_through(running_sum.sums_of(state, index.get("template", {}).get("ranges", [])).values())
     if not inputs:
         return old, index["fixed"]
     terms = average.terms(inputs, work.policy)
