@@ -1,6 +1,7 @@
 """A NaN in a weight fails the target, however the weight gets to the output."""
 
 import math
+import zipfile
 
 import pytest
 import torch
@@ -67,6 +68,16 @@ def test_checked_weights_stay_tied(project):
     weight = torch.arange(6.0).view(2, 3)
     build(project, "exports: {a: {from: run, %s}}", {"a": weight, "b": weight, "c": weight.T}, output="a.pt")
     project.build()
+    assert zipfile.ZipFile(project / "a.pt").testzip() is None
     result = torch.load(project / "a.pt")
     assert len({tensor.data_ptr() for tensor in result.values()}) == 1
     assert torch.equal(result["c"], weight.T)
+
+
+def test_a_nan_is_refused_before_a_framework_converts_it(project):
+    import tensorflow as tf
+
+    tf.train.Checkpoint(model=tf.train.Checkpoint(w=tf.Variable([math.nan]))).save(project / "run/ckpt")
+    project.write("model.py", "def create(): ...")
+    project.manifest("sources: {run: run}\nexports: {a: {from: run, format: saved_model, model: 'model.py:create'}}")
+    assert "holds a NaN" in project.failure()

@@ -56,11 +56,36 @@ WRITERS = {
 }
 
 
+def save_keras(state, path):
+    import keras
+
+    model = keras.Sequential([keras.Input((32,)), *(keras.layers.Dense(128, use_bias=False) for _ in range(3))])
+    model.set_weights([state[f"{layer}.weight"].numpy().T for layer in (0, 3, 5)])
+    model.save(path)
+
+
+def save_tensorflow(state, path):
+    import tensorflow as tf
+
+    variables = [tf.Variable(tensor.numpy()) for tensor in state.values()]
+    tf.train.Checkpoint(model=variables).write(str(path))
+
+
+def save_orbax(state, path):
+    import orbax.checkpoint as ocp
+
+    tree = {"params": {name.replace(".", "_"): tensor.numpy() for name, tensor in state.items()}}
+    ocp.PyTreeCheckpointer().save(path, tree, force=True)
+
+
+WRITERS |= {"keras": save_keras, "tf": save_tensorflow, "orbax": save_orbax}
+
+
 def average(project, states, *keys, suffix="safetensors", code=0):
     paths = [project.path(f"{name}/final.{suffix}") for name in "abc"[: len(states)]]
     for state, path in zip(states, paths, strict=True):
         WRITERS[suffix](state if isinstance(state, dict) else state.state_dict(), path)
-    return project.run("average", *paths, *keys, "-o", f"soup.{suffix}", code=code).err
+    return project.run("average", *paths, *keys, "-o", "soup.safetensors", code=code).err
 
 
 @pytest.mark.parametrize("suffix", WRITERS)

@@ -112,6 +112,15 @@ def test_a_bucket_gives_the_local_bytes_and_a_no_op_only_lists(form, runs, bucke
     assert len(proxy.requests) == (4 if form == "folders" else 1)
 
 
+def test_unrelated_models_are_refused_from_a_small_sample(bucket, project, proxy):
+    for name in "ab":
+        save_file({f"{layer}.weight": torch.randn(1024, 1024) for layer in range(4)}, project / "model.safetensors")
+        bucket.put(f"{name}/model.safetensors", (project / "model.safetensors").read_bytes())
+    inputs = (f"{bucket.url}/{name}/model.safetensors" for name in "ab")
+    assert "unrelated" in project.run("average", *inputs, "-o", "soup.pt", code=1).err
+    assert 0 < sum(len(request.span) for request in proxy.requests) < 2 * MIB
+
+
 def test_a_whole_bucket_is_a_source_and_no_other_is_asked_for(runs, bucket, project, local, proxy):
     bucket.fill("", runs / "safetensors")
     assert built(project, f"{bucket.url}/") == local(runs / "safetensors")

@@ -10,6 +10,7 @@ from ckptbuild.storage.base import File
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.crc import Crc
 from ckptbuild.tensors.dtypes import UINT8, DType
+from ckptbuild.tensors.nans import Checked
 from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor
 
 
@@ -128,7 +129,10 @@ def checksummed(tensor: Tensor, crc: Crc) -> Tally:
     """The tensor for a writer to lay out, whose `checksum` is right once it has been written."""
     if isinstance(tensor, Tally) and tensor.crc is crc:
         return tensor
-    return _Summed(tensor.dtype, tensor.shape, crc, (tensor,))
+    tally = _Summed(tensor.dtype, tensor.shape, crc, (tensor,))
+    if isinstance(tensor, Checked) and isinstance(source := tensor.inputs[0], Source) and source.crc is crc:
+        tally.finish(b"", source.stored)  # the source is checked against it, so it need not be computed twice
+    return tally
 
 
 def sources_of(tensors: Iterable[Tensor]) -> Iterator[Source]:
