@@ -231,7 +231,7 @@ def test_repacked_datasets_are_read(project, storage):
         with h5py.File(project / f"run/{index}.weights.h5", "r+") as file:
             del file["layers/dense/vars/0"]
             file.create_dataset("layers/dense/vars/0", data=model.get_weights()[0], **storage)
-    models[2].load_weights(average(project))
+    models[2].load_weights(average(project, "unrelated: allow"))
     assert bits(models[2].get_weights()) == bits(mean(models[:2]))
 
 

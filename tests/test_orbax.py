@@ -113,7 +113,7 @@ def test_every_storage_is_read(project, use_ocdbt, use_zarr3, chunk_bytes):
     ]
     for step, tree in enumerate(trees):
         save(project.path(f"run/{step}"), tree, chunk_bytes, use_ocdbt=use_ocdbt, use_zarr3=use_zarr3)
-    assert bits(average(project)) == bits(mean(trees))
+    assert bits(average(project, "unrelated: allow")) == bits(mean(trees))
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def _check_matrices(matrices: _Matrices, labels: Sequence[str]) -> None:
         probe = likeness.frozen and len(likeness.correlations) == 1
         if likeness.values >= SAMPLE and likeness.median < RELATED and not probe:
             raise Error(
-                f"{label}: it is unrelated to {labels[-1]} (their weights correlate at {likeness.median:.2f}), so "
+                f"{label}: it is unrelated to {labels[-1]} (their weights correlate at {likeness.median:z.2f}), so "
                 "their average would be no working model; take checkpoints of one run or base model, "
                 "or set 'unrelated: allow'"
             )
