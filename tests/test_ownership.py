@@ -185,9 +185,9 @@ def test_a_long_ledger_is_cut_to_its_newest_digests(tmp_path):
     path = tmp_path / "ledger"
     path.write_text("".join(f'\n["out", "{number}"]' for number in range(30_000)) + '\n["out", "torn')
     ledger = Ledger(str(path))
-    Ledger(str(path)).add("other", made("1", input=["out", "7"]))
+    Ledger(str(path)).add(("other", made("1", input=["out", "7"])))
     for _ in range(5):
-        ledger.add("out", made("again"))
+        ledger.add(("out", made("again")))
     ledger.compact()
     left = {output: [digest for digest, _ in lines] for output, lines in Ledger(str(path)).lines.items()}
     assert left == {"out": ["7", "29997", "29998", "29999", "again"], "other": ["1"]}

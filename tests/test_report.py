@@ -213,7 +213,9 @@ def test_it_holds_no_value_from_the_environment_and_not_its_own_folder(trained, 
     trained.build()
     assert len(rows(card(show(trained, page), "last5").filter(has=page.locator(".far")))) == 5
     assert "${env.RUN}/step-600.safetensors" in page.content() and str(tmp_path) not in page.content()
-    shutil.rmtree(tmp_path / "dummy-secret")  # now the errors name it
+    shutil.rmtree(tmp_path / "dummy-secret")  # now the notices name it
+    assert set(states(show(trained, page)).values()) == {"fresh"} and "dummy-secret" not in page.content()
+    shutil.rmtree(trained / "build")  # and now the errors
     assert "failed" in states(show(trained, page)).values() and "dummy-secret" not in page.content()
 
 

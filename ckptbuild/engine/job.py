@@ -120,6 +120,8 @@ class Job:
             if sum_only:
                 return publish.commit_state(state, plan.output)
             if keep := self.retention.rather_than(self.target, record):
+                for text in self.progress.lasting():  # they are about a result that is thrown away
+                    self.progress.notices.remove(text)
                 return self._keep(keep._replace(record=keep.record | {"outranks": self._cache_key(plan)}))
             verdict = self.retention.judge(plan.output.path, record)
             publish.publish(workspace, sealed, record, plan.output, verdict, state, overwrite=self.settings.overwrite)
@@ -197,7 +199,7 @@ class Job:
     def _discovered(self, path: str, started: int) -> Input:
         """Such a file is hashed only after it was read, so it must be older than the action."""
         workspace = self.workspace
-        entry = Entry(full := resolve(workspace.root, path), workspace.masked(relative(workspace.root, full)))
+        entry = workspace.found(resolve(workspace.root, path), workspace.project.variables)
         if entry.stamp is None or started < entry.stamp.ctime <= time.time_ns():
             raise InputChanged(entry.label)
         return Input(entry, workspace.memo.recall(CONTENT, entry, digests.of_entry))

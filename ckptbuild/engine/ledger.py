@@ -45,16 +45,17 @@ class Ledger:
                     check((found := Provenance(*json.loads(line.partition(b"\t")[2]))).record)
                     yield found
 
-    def add(self, output: str, provenance: Provenance) -> None:
+    def add(self, *notes: tuple[str, Provenance]) -> None:
         """A line that is there already is written again, since its build may have died before the flush."""
-        digest = provenance.record["digest"]
-        line = f"{json.dumps([output, digest])}\t{json.dumps(provenance)}"
+        keys = [(output, provenance.record["digest"]) for output, provenance in notes]
+        lines = [f"{json.dumps(key)}\t{json.dumps(note[1])}" for key, note in zip(keys, notes, strict=True)]
         with self.writing, durable.locked(f"{self.path}.mutex"):
             with open(self.path, "a", encoding="utf-8") as file:
-                file.write(f"\n{line}")
+                file.writelines(f"\n{line}" for line in lines)
             system.sync(self.path)
             system.sync(os.path.dirname(self.path))
-            self.lines.setdefault(output, []).append((digest, line.encode()))
+            for (output, digest), line in zip(keys, lines, strict=True):
+                self.lines.setdefault(output, []).append((digest, line.encode()))
 
     def compact(self) -> None:
         if sum(len(line) for lines in self.lines.values() for _, line in lines[:-_KEPT]) > self._spare():

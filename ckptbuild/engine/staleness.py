@@ -39,7 +39,7 @@ def of_output(workspace: Workspace, record: Record, planned: Entry | None = None
     path = workspace.entry(record["output"]).path
     if planned and planned.path != path and not planned.afresh().exists():
         return ["output is missing"]
-    digest = workspace.content(planned.path if planned else path)
+    digest = workspace.content(path := planned.path if planned else path)
     if digest == record["digest"]:
         return []
     if digest is None:

@@ -75,9 +75,11 @@ class Workspace:
         for output, digest in self.lock.former.items():
             self.written.setdefault(self.real(self.entry(output).path), set()).add(digest)
         self.spellings: dict[str, set[str]] = {}  # the ledger's names for each real path
+        self.unnoted = dict(self.locked)  # the records that only the lock has
         for output, lines in self.ledger.lines.items():
             self.spellings.setdefault(path := self.real(resolve(self.root, output)), set()).add(output)
-            self.written.setdefault(path, set()).update(digest for digest, _ in lines)
+            self.written.setdefault(path, set()).update(noted := {digest for digest, _ in lines})
+            self.unnoted[path] = [record for record in self.unnoted.get(path, ()) if record["digest"] not in noted]
 
     def real(self, path: str) -> str:
         """One spelling for a place, whichever links lead to its folder."""
@@ -90,6 +92,12 @@ class Workspace:
 
     def masked(self, text: str) -> str:
         return environment.masked(text, self.project.variables)
+
+    def found(self, path: str, variables: Mapping[str, str]) -> Entry:
+        """A file that the manifest does not spell out, such as an import, under a label that holds no value."""
+        below = {name: value for name, value in variables.items() if not self.root.startswith(value.rstrip(os.sep))}
+        typed = environment.masked(path, {name: value for name, value in below.items() if os.path.isabs(value)})
+        return Entry(path, environment.masked(typed if typed[0] == "$" else relative(self.root, path), variables))
 
     def content(self, path: str) -> str | None:
         """The digest of what is at an output's path now."""
@@ -112,13 +120,18 @@ class Workspace:
 
     def provenances(self, path: str, digest: str | None) -> Iterator[Provenance]:
         """All that is known of what made these bytes at this path."""
+        upstream: dict[str, list[str]] = {}
         for output in sorted(self.spellings.get(self.real(path), ())):
-            yield from self.ledger.provenances(output, digest or "")
+            for noted in self.ledger.provenances(output, digest or ""):
+                upstream = noted.upstream | upstream
+                yield noted
         for record in self.locked.get(self.real(path), ()):
-            if record["digest"] == digest:
-                yield self._provenance(
-                    record, lambda output: next((r["digest"] for r in self.locked.get(output, ())), None)
-                )
+            if record["digest"] == digest:  # the lock has only the latest of each output, so the ledger knows better
+                locked = self._provenance(record, self._locked_digest)
+                yield locked._replace(upstream=locked.upstream | upstream)
+
+    def _locked_digest(self, output: str) -> str | None:
+        return next((record["digest"] for record in self.locked.get(output, ())), None)
 
     def _provenance(self, record: Record, digest_at: Callable[[str], str | None]) -> Provenance:
         labels = [row["path"] for row in record["inputs"]]
@@ -142,9 +155,14 @@ class Workspace:
         def own_content(output: str) -> str | None:
             return digest if (digest := self.content(output)) in self.wrote(output) else None
 
-        self.ledger.add(output := relative(self.root, self.real(path)), self._provenance(record, own_content))
-        self.spellings.setdefault(self.real(path), set()).add(output)
-        self.written.setdefault(self.real(path), set()).add(record["digest"])
+        # The lock is about to change, and would no longer tell which version of an output its followers were made from.
+        unnoted, self.unnoted = self.unnoted, {}
+        notes = [(place, self._provenance(old, self._locked_digest)) for place in unnoted for old in unnoted[place]]
+        notes.append((self.real(path), self._provenance(record, own_content)))
+        self.ledger.add(*((relative(self.root, place), provenance) for place, provenance in notes))
+        for place, provenance in notes:
+            self.spellings.setdefault(place, set()).add(relative(self.root, place))
+            self.written.setdefault(place, set()).add(provenance.record["digest"])
 
     def holding(self, output: str) -> AbstractContextManager[None]:
         """The right to an output's staging folder. Another manifest here has its own mutex, and may share a path."""

@@ -73,7 +73,7 @@ def _explain(error: Any) -> tuple[Path, str]:
         if value is None
         else _TYPES["array" if isinstance(value, list) else "object"]
         if isinstance(value, list | dict)
-        else f"'{as_text(value)[:60]}'"
+        else f"'{as_text(getattr(value, 'typed', value))[:60]}'"
     )
     match error.validator:
         case "additionalProperties":

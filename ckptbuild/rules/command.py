@@ -3,12 +3,14 @@
 import os
 
 from ckptbuild import environment
+from ckptbuild.engine import graph
 from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.target import Build, Context, Input, Result
+from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule
 from ckptbuild.rules.needs import files_at, needs_of
 from ckptbuild.rules.scripts import named_files
-from ckptbuild.rules.shell import Script
+from ckptbuild.rules.shell import Reference, Script
 from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.member import Source
 from ckptbuild.storage import digests
@@ -41,9 +43,32 @@ class Invocation:
         self.script: Script = rule.options[key]
         self.needs = needs_of(rule, context, [name for name in self.script.references() if name != SCRIPTS[key]])
         known, workspace = {item.entry.path for item in self.needs}, context.workspace
-        named = [path for path in named_files(rule.root, self.script, context.memo) if path not in known]
-        entries = (Entry(path, workspace.masked(relative(rule.root, path))) for path in named)
-        self.scripts = [files_at(context, entry) for entry in entries if not workspace.is_current(entry)]
+        named = [path for path in named_files(rule.root, self._with_outputs(), context.memo) if path not in known]
+        entries = (workspace.found(path, rule.variables) for path in named)
+        self.scripts = [files_at(context, entry) for entry in entries if self._is_input(entry)]
+
+    def _with_outputs(self) -> Script:
+        """The script with other targets' paths in it, since one of those may be a script that runs further files."""
+        pieces = list(self.script.pieces)
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, Reference) and isinstance(targets := self.rule.names.get(piece.name), list):
+                pieces[index] = [self.context.outputs[target].path for target in targets]
+        return Script(pieces)
+
+    def _is_input(self, script: Entry) -> bool:
+        """One that another target writes must be made first. Its own output, or a later one, is no input."""
+        name, workspace = self.rule.name, self.context.workspace
+        if not workspace.is_current(script):
+            return True
+        path, targets = workspace.real(script.path) + os.sep, workspace.targets
+        for other, target in targets.items():
+            if any(path.startswith(workspace.real(output.path) + os.sep) for output in target.outputs):
+                if other in self.rule.after or name in graph.ordered(targets, [other]):
+                    return False
+                if other in graph.ordered(targets, [name]):
+                    return True
+                raise Error(f"it runs {script}, which the target {other} writes; add '{other}' to its 'needs'")
+        return False
 
     def hidden(self, *more: Entry) -> str:
         """A digest of what its shell sees and no record may hold: paths with values in them, and variables."""

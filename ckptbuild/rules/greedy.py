@@ -121,5 +121,6 @@ class GreedySearch:
         verify(item.entry for item in (*(self.inputs[index] for index in soup), *self.needs))
         last = printed.rpartition("\n")[2]
         if not (found := _SCORE.search(last)):
-            raise Error(f"'evaluate' must print a score last, and it printed {last[-80:]!r}")
+            shown = self.context.workspace.masked(printed).rpartition("\n")[2]  # before it is cut
+            raise Error(f"'evaluate' must print a score last, and it printed {shown[-80:]!r}")
         return float(found[1]) if math.isfinite(float(found[1])) else None
