@@ -1,12 +1,13 @@
 """`watch`, beside a trainer."""
 
 import json
+import os
 import queue
 import signal
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import tiny
@@ -26,6 +27,7 @@ def watching(project, *flags):
         while text not in (line := lines.get(timeout=PATIENCE)):
             print(line)
 
+    wait_for.pid = child.pid
     try:
         yield wait_for
     finally:
@@ -33,6 +35,13 @@ def watching(project, *flags):
         code = child.wait(PATIENCE)
         reader.join()
     assert code == 130
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 @pytest.mark.parametrize("flags", [[], ["--poll"]])
@@ -64,10 +73,7 @@ def test_a_running_mean_has_all_that_a_rotating_trainer_saved(project):
         return len(json.loads(lock.read_text())["targets"]["a"]["inputs"]) if lock.exists() else 0
 
     def wait_until_summed(count):
-        deadline = time.monotonic() + PATIENCE
-        while summed() < count:
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        wait_until(lambda: summed() >= count)
 
     class Pace(TrainerCallback):
         """Stands in for the minutes between real saves. It may still be one save ahead of the build."""
@@ -89,3 +95,43 @@ def test_a_running_mean_has_all_that_a_rotating_trainer_saved(project):
     assert (len(saved), len(list((project / "run").glob("checkpoint-*")))) == (8, 2)
     for name, tensor in GPT2LMHeadModel.from_pretrained(project / "build/a").state_dict().items():
         assert torch.equal(tensor, (sum(state[name].double() for state in saved) / 8).float()), name
+
+
+def test_a_running_mean_goes_on_while_a_command_is_busy(project):
+    project.manifest("""
+        sources: {run: run}
+        averages: {a: {from: run, running: true}}
+        commands: {slow: {run: 'touch began; until test -e go; do sleep 0.05; done; cp ${a} ${output}'}}
+    """)
+    tiny.save_run(project, [1])
+    with watching(project) as wait_for:
+        wait_until((project / "began").exists)
+        for step in (2, 3, 4):
+            tiny.save_run(project, [step])
+            (project / f"run/step-{step - 1}.safetensors").unlink()
+            wait_until(
+                lambda name=f"step-{step}.": name.encode() in (project / "build/a.safetensors.state").read_bytes()
+            )
+        (project / "go").touch()
+        wait_for("running mean of 4")
+        wait_for("slow")
+    assert tiny.value(project, "build/slow") == 2.5
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it lists a process's files through /proc")
+def test_no_checkpoint_stays_open_between_builds(project):
+    project.manifest("""
+        sources: {run: run}
+        averages: {a: {from: run, last: 1}}
+        exports: {small: {from: run, format: safetensors, dtype: bfloat16}}
+    """)
+
+    def holds_none(pid):
+        with suppress(FileNotFoundError):  # one was closed meanwhile
+            return not any("step-" in os.readlink(link) for link in os.scandir(f"/proc/{pid}/fd"))
+
+    with watching(project) as wait_for:
+        for step in (1, 2, 3):
+            tiny.save_run(project, [step])
+            wait_for(f"bfloat16 of step-{step}")
+            wait_until(lambda: holds_none(wait_for.pid))
