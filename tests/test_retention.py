@@ -115,6 +115,39 @@ def test_a_file_with_no_step_that_is_overwritten_leaves_a_backup(project):
     assert (tiny.value(project, TOP), backups(project)) == (2, {"top.safetensors.bak": 1})
 
 
+def test_a_command_cannot_be_run_again_on_a_checkpoint_that_was_overwritten(project):
+    project.manifest(
+        f"sources: {{m: model.safetensors}}\ncommands: {{c: {{run: 'cp ${{m}} ${{output}}', output: {TOP}}}}}"
+    )
+    for value in (1, 2):
+        tiny.save(project, "model.safetensors", value)
+        project.run("clean")
+        project.run()
+    assert (tiny.value(project, TOP), backups(project)) == (2, {"top.safetensors.bak": 1})
+
+
+@pytest.mark.parametrize("step", [100, 200])
+def test_a_soup_that_loses_one_of_its_runs_is_no_window(project, step):
+    project.manifest(f"sources: {{all: 'runs/*/step-*'}}\naverages: {{top: {{from: all, output: {TOP}}}}}")
+    tiny.save(project, "runs/a/step-100.safetensors", 1)
+    tiny.save(project, f"runs/b/step-{step}.safetensors", 3)
+    project.run()
+    shutil.rmtree(project / "runs/a")
+    tiny.save(project, "runs/c/step-300.safetensors", 5)
+    project.run()
+    assert (tiny.value(project, TOP), backups(project)) == (4, {"top.safetensors.bak": 2})
+
+
+@pytest.mark.parametrize("name", ["step-{0}/model", "step-{0}/model-{0}", "step-{0}-loss0.{0}5/model"])
+def test_a_window_over_a_folder_for_each_save_leaves_no_backup(project, name):
+    declare(project, keys="last: 2")
+    for first in (1, 2, 5):
+        shutil.rmtree(project / "run", ignore_errors=True)
+        tiny.save_run(project, [first, first + 1], f"run/{name}.safetensors")
+        project.run()
+    assert (tiny.value(project, TOP), backups(project)) == (5.5, {})
+
+
 def test_a_follower_that_is_built_later_leaves_no_backup_though_the_ledger_was_deleted(project):
     tiny.save_run(project, [1, 2])
     declare(project, keys="last: 2", more="exports: {small: {from: top, format: safetensors}}")

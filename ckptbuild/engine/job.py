@@ -250,4 +250,5 @@ class Job:
 
 
 def _shown(row: Row) -> dict[str, Any]:
-    return {"path": None, "step": None, "weight": None} | {key: value for key, value in row.items() if key != "digest"}
+    shown = {key: value for key, value in row.items() if key not in ("digest", "checkpoint")}
+    return {"path": None, "step": None, "weight": None} | shown

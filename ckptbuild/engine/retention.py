@@ -131,15 +131,28 @@ def _is_better(new: Rank | None, old: Rank) -> bool:
 
 def series(row: Row) -> str:
     """The folder of an input, which is the same for the checkpoints of one run."""
-    folder: str = os.path.dirname(row["path"])
-    return re.sub(rf"(?<!\d)0*{row['step']}(?!\d)(?=[^/]*$)", "#", folder) if row.get("step") is not None else folder
+    return _without_step(os.path.dirname(row["path"]), row)
+
+
+def _without_step(path: str, row: Row) -> str:
+    """With `#` for the row's step in the last name."""
+    return re.sub(rf"(?<!\d)0*{row['step']}(?!\d)(?=[^/]*$)", "#", path) if row.get("step") is not None else path
+
+
+def _are_several_runs(rows: Sequence[Row]) -> bool:
+    """One run may have a folder for each save. Its steps then differ, and are not in the files' names alone."""
+    if (folders := len(set(map(series, rows)))) < 2:
+        return False
+    folder_lacks_step = (row for row in rows if series(row) == os.path.dirname(row["path"]))
+    named = any(_without_step(row["path"], row) != row["path"] for row in folder_lacks_step)
+    return named or folders < len(rows) or len({row.get("step") for row in rows}) < len(rows)
 
 
 def _is_passed(row: Row, old: Sequence[Row], new: Sequence[Row]) -> bool:
     """Whether the window has moved on, in the run that this input came from."""
     if len(set(map(series, old))) > 1 and any(series(other) == series(row) for other in new):
         old, new = ([other for other in rows if series(other) == series(row)] for rows in (old, new))
-    elif 1 < len(set(map(series, old))) < len(old):  # one of several runs is gone
+    elif _are_several_runs(old):  # and this one is gone
         return False
     if not new:
         return False

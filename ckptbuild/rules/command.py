@@ -146,6 +146,6 @@ class Command(Rule):
         """An edit to its code or data is meant to replace its output. A checkpoint that is saved again is not."""
         if stamp_of(entry) is None:
             return False
-        if "step" not in row and not context.workspace.output_around(entry.path):
+        if not row.keys() & {"step", "checkpoint"} and not context.workspace.output_around(entry.path):
             return True
         return row["digest"] in (files_at(context, entry, [entry.path]).digest, context.workspace.content(entry.path))

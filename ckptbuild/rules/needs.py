@@ -21,7 +21,7 @@ def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[In
         meaning = rule.names.get(name)
         if isinstance(meaning, Source):
             for member in rule.members(context, name, ordered=False):
-                found.append(files_at(context, member.entry.afresh(), step=member.step))
+                found.append(files_at(context, member.entry.afresh(), step=member.step, checkpoint=True))
         elif meaning is not None:
             found += (_output_of(context, target) for target in meaning)
         else:
