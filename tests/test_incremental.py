@@ -101,7 +101,7 @@ def test_a_failure_stops_the_build_unless_told_to_keep_going(built):
     tiny.save(built, "run/step-1.safetensors", 0)
     assert built.states("-j", "1", code=1) == {"last2": "failed", "early": "skipped", "small": "skipped"}
     assert files(built / "build") == before
-    outcome = built.run("-k", code=1)
+    outcome = built.run("-k", "-j", "1", code=1)
     assert outcome.err.startswith("last2: run/step-4.safetensors: 'w' holds a NaN")
     assert outcome.out.endswith("1 built, 1 failed, 1 skipped\n")
 

@@ -15,7 +15,8 @@ import yaml
 from safetensors.numpy import load, save_file
 
 PLACES = 128
-SEEDS = range(*map(int, os.environ.get("CKPTBUILD_TEST_SEEDS", "0:6").split(":")))
+# The last ones reach outputs that were made from each other, and a lock that lags behind an output.
+SEEDS = range(int(count)) if (count := os.environ.get("CKPTBUILD_TEST_SEEDS")) else [0, 1, 2, 7, 236, 274, 401, 445]
 EVALUATE = f"tail -c {4 * PLACES} ${{checkpoint}} | md5sum | tr -cd 0-9 | cut -c1-4"
 RECIPES = {
     "window": [{"last": 2}, {"last": 3}, {"last": 2, "method": "linear"}],

@@ -148,6 +148,33 @@ def test_a_window_over_a_folder_for_each_save_leaves_no_backup(project, name):
     assert (tiny.value(project, TOP), backups(project)) == (5.5, {})
 
 
+def test_two_outputs_that_were_copied_from_each_other_do_not_both_go(project):
+    tiny.save_run(project, [1, 3])
+    for first, second in ("ab", "ba"):
+        project.manifest(f"""
+            sources: {{run: run}}
+            averages: {{mean: {{from: run, output: {first}.safetensors}}}}
+            commands: {{copy: {{run: 'cp ${{mean}} ${{output}}', output: {second}.safetensors}}}}
+        """)
+        project.run()
+    shutil.rmtree(project / "run")
+    project.run("clean")
+    assert tiny.value(project, "b.safetensors") == 2
+
+
+def test_the_lock_alone_knows_which_version_of_an_average_an_export_has(project):
+    tiny.save_run(project, [1, 2])
+    declare(project, keys="last: 2", more="exports: {small: {from: top, format: safetensors}}")
+    project.run()
+    tiny.save_run(project, [3])
+    delete(project, 1)
+    project.run("top")
+    shutil.rmtree(project / ".ckptbuild")
+    project.run("clean", "top")
+    project.run("clean")
+    assert tiny.value(project, "build/small.safetensors") == 1.5
+
+
 def test_a_follower_that_is_built_later_leaves_no_backup_though_the_ledger_was_deleted(project):
     tiny.save_run(project, [1, 2])
     declare(project, keys="last: 2", more="exports: {small: {from: top, format: safetensors}}")

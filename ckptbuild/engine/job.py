@@ -166,10 +166,15 @@ class Job:
         """`found` gives what only the action finds out."""
         memo = self.workspace.memo
         return [
-            {key: value for key, value in {**more, **item.notes}.items() if value is not None}
+            {key: value for key, value in {**more, **item.notes, **self._origin(item)}.items() if value is not None}
             | {"path": item.entry.label, "digest": item.measured(memo) if reading else item.known(memo)}
             for item, more in zip(inputs, found or [{}] * len(inputs), strict=True)
         ]
+
+    def _origin(self, item: Input) -> Row:
+        """Which version of another target's output an input is. The lock may later hold a newer one."""
+        record = self.workspace.lock.targets.get(item.origin)
+        return {"origin": record["digest"]} if record else {}
 
     def _described(self, plan: Build) -> Record:
         """As much of a record as is known with no reading."""
@@ -250,5 +255,5 @@ class Job:
 
 
 def _shown(row: Row) -> dict[str, Any]:
-    shown = {key: value for key, value in row.items() if key not in ("digest", "checkpoint")}
+    shown = {key: value for key, value in row.items() if key not in ("digest", "checkpoint", "origin")}
     return {"path": None, "step": None, "weight": None} | shown

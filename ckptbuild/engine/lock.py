@@ -34,7 +34,8 @@ class Record(TypedDict):
 
 
 _KINDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("rule", "output", "path", "digest", "summary", "environment", "source_location"), (str,)),
+    **dict.fromkeys(("rule", "output", "path", "digest", "origin"), (str,)),
+    **dict.fromkeys(("summary", "environment", "source_location"), (str,)),
     **dict.fromkeys(("inputs", "needs", "discovered"), (list,)),
     **dict.fromkeys(("step", "weight", "score"), (int, float, type(None))),
     **{"recipe": (dict,), "details": (dict,), "size": (int,)},

@@ -7,7 +7,7 @@ longer sum. Before anything else takes its place, it is kept as a backup.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 
 from ckptbuild import environment
@@ -41,7 +41,8 @@ class Retention:
             return Verdict.REPLACEABLE
         if digest not in ours:
             return Verdict.EDITED if ours else Verdict.FOREIGN
-        return Verdict.REPLACEABLE if self._can_go(path, digest, new) else Verdict.IRREPLACEABLE
+        ways = (old for old in self.workspace.provenances(path, digest) if not self._leads_back(old, path))
+        return Verdict.REPLACEABLE if self._can_go(ways, new) else Verdict.IRREPLACEABLE
 
     def without_inputs(self, target: Target, error: TooFew) -> Keep | None:
         """An intact output stands when its source is empty, and one chosen by scores also when too few are left."""
@@ -76,11 +77,22 @@ class Retention:
                         yield old._replace(record=old.record | {"recipe": target.recipe, "output": output.label})
                         break
 
-    def _can_go(self, path: str, digest: str | None, new: Record | None) -> bool:
-        """Bytes with no record cannot. Those with several were made in several ways, and any one will do."""
-        return any(not any(self._lost(old, new)) for old in self.workspace.provenances(path, digest))
+    def _leads_back(self, old: Provenance, path: str) -> bool:
+        """Two outputs may each have been copied from the other, and then neither can be made again that way."""
+        workspace, pending = self.workspace, [old]
+        seen: set[tuple[str, str]] = set()
+        while pending:
+            for output, digest in pending.pop().upstream.values():
+                if (pair := (workspace.real(resolve(workspace.root, output)), digest)) not in seen:
+                    seen.add(pair)
+                    pending += workspace.provenances(*pair)
+        return (workspace.real(path), old.record["digest"]) in seen
 
-    def _lost(self, old: Provenance, new: Record | None) -> Iterator[Row]:
+    def _can_go(self, ways: Iterable[Provenance], new: Record | None, trail: Sequence[Provenance] = ()) -> bool:
+        """Bytes with no record cannot. Those with several were made in several ways, and any one will do."""
+        return any(old not in trail and not any(self._lost(old, new, trail)) for old in ways)
+
+    def _lost(self, old: Provenance, new: Record | None, trail: Sequence[Provenance] = ()) -> Iterator[Row]:
         """The inputs that are gone or changed, and that `new` does not supersede. Reading comes last."""
         record, workspace = old.record, self.workspace
         rule = workspace.project.revive(record, old.environment)
@@ -97,7 +109,7 @@ class Retention:
                 path, digest = resolve(workspace.root, upstream[0]), upstream[1]
                 if (present := workspace.content(path)) != digest:  # then it is as safe as that output was
                     heir = next(workspace.provenances(path, present), None) if successor else None
-                    if self._can_go(path, digest, heir.record if heir else None):
+                    if self._can_go(workspace.provenances(path, digest), heir.record if heir else None, (*trail, old)):
                         continue
             elif successor and not rule.accumulates and _is_passed(row, record["inputs"], successor["inputs"]):
                 continue

@@ -134,12 +134,13 @@ class Workspace:
         return next((record["digest"] for record in self.locked.get(output, ())), None)
 
     def _provenance(self, record: Record, digest_at: Callable[[str], str | None]) -> Provenance:
-        labels = [row["path"] for row in record["inputs"]]
-        values = {name: os.environ[name] for name in environment.names("".join(labels)) if name in os.environ}
+        labels = "".join(row["path"] for row in record["inputs"])
+        values = {name: os.environ[name] for name in environment.names(labels) if name in os.environ}
         upstream = {}
-        for label in labels:
-            if (output := self.output_around(self.entry(label).path)) and (digest := digest_at(output)):
-                upstream[label] = [relative(self.root, output), digest]
+        for row in record["inputs"]:
+            output = self.output_around(self.entry(row["path"]).path)
+            if output and (digest := row.get("origin") or digest_at(output)):
+                upstream[row["path"]] = [relative(self.root, output), digest]
         return Provenance(record, values, upstream)
 
     def output_around(self, path: str) -> str | None:
