@@ -127,6 +127,20 @@ def test_a_whole_bucket_is_a_source_and_no_other_is_asked_for(runs, bucket, proj
     assert {request.path.split("?")[0].split("/")[1] for request in proxy.requests} == {bucket.name}
 
 
+@pytest.mark.parametrize("source", ["s3://${env.NAME}/run", "${env.URL}/run/step-*", "${env.URL}/*/*.safetensors"])
+def test_a_url_from_the_environment_is_in_no_record_or_message(runs, bucket, project, monkeypatch, source):
+    bucket.fill("run", runs / "safetensors")
+    monkeypatch.setenv("NAME", bucket.name)
+    monkeypatch.setenv("URL", bucket.url)
+    averaging(project, source)
+    shown = [project.run("--cache", "cache", "--summary", "summary.md", "-v"), project.run("report", "-o", "page.html")]
+    assert project.states() == {"mean": "fresh"}
+    bucket.put("run/step-200.safetensors", b"damaged")
+    shown += [project.run(flag, code=1) for flag in ("-v", "--json")]
+    files = [project / "ckptbuild.lock", project / "summary.md", project / "page.html", *project.root.glob("*/v1/r*/*")]
+    assert not [text for text in (*map(str, shown), *(file.read_text() for file in files)) if bucket.name in text]
+
+
 def test_the_google_client_gives_the_local_bytes(runs, bucket, project, local):
     """Google's XML interface lists and reads as S3 does."""
     bucket.fill("run", runs / "safetensors")

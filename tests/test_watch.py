@@ -26,8 +26,9 @@ def watching(project, *flags):
     def wait_for(text):
         while text not in (line := lines.get(timeout=PATIENCE)):
             print(line)
+            wait_for.skipped.append(line)
 
-    wait_for.pid = child.pid
+    wait_for.pid, wait_for.skipped = child.pid, []
     try:
         yield wait_for
     finally:
@@ -95,6 +96,18 @@ def test_a_running_mean_has_all_that_a_rotating_trainer_saved(project):
     assert (len(saved), len(list((project / "run").glob("checkpoint-*")))) == (8, 2)
     for name, tensor in GPT2LMHeadModel.from_pretrained(project / "build/a").state_dict().items():
         assert torch.equal(tensor, (sum(state[name].double() for state in saved) / 8).float()), name
+
+
+def test_a_notice_is_printed_once(project):
+    project.manifest("sources: {run: run}\naverages: {a: {from: run, last: 1}}")
+    tiny.save_run(project, [1, 2])
+    tiny.save(project, "run/other.safetensors", 9)
+    with watching(project) as wait_for:
+        wait_for("mean of step-2")
+        for step in (3, 4):
+            tiny.save_run(project, [step])
+            wait_for(f"mean of step-{step}")
+    assert sum("other.safetensors" in line for line in wait_for.skipped) == 1
 
 
 def test_a_running_mean_goes_on_while_a_command_is_busy(project):
