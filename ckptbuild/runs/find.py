@@ -2,30 +2,35 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from ckptbuild import formats
-from ckptbuild.errors import InputChanged, NoCheckpoints, Unfinished, suggest
-from ckptbuild.runs import steps
-from ckptbuild.runs.member import Member, Source
+from ckptbuild.errors import BadFile, InputChanged, NoCheckpoints, Unfinished, listing, suggest
+from ckptbuild.runs import names, trainers
+from ckptbuild.runs.names import family
+from ckptbuild.runs.save import Save
 from ckptbuild.storage import globs
 from ckptbuild.storage.base import Stamp
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.memo import Memo
 
 _DEPTH = 5
-_DIGITS = re.compile(r"-?\d+(\.\d+)?(e[-+]?\d+)?")
 _ONE_STEP = re.compile(r"(checkpoint|ckpt|(global_)?step)[-_]?\d+")
 _V1_SHARD = re.compile(r"(.+)(?<!\.data)-\d{5}-of-(\d{5})")
-# A file that is being downloaded, or written under a name that it will not keep.
+_EMA = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+# A backup, a file that is being downloaded, or one that is written under a name that it will not keep.
 _TEMPORARY = re.compile(
-    r".*(\.(tmp|temp|part|partial|incomplete|crdownload)|~|(\d|ckpt)_temp|_temp_[0-9a-f]{32})$|tmp-checkpoint-"
+    r".*(\.(tmp|temp|part|partial|incomplete|crdownload|bak\d*)|~|(\d|ckpt)_temp|_temp_[0-9a-f]{32})$|tmp-checkpoint-"
 )
+# What a file in a known format is, where it is no checkpoint of a run.
+_UNUSABLE, _SHARD, _STATE = "unusable", "shard", "state"
 
 
-def family(entry: Entry, *, whole_path: bool = False) -> str:
-    """The name without its numbers, which the checkpoints of one run share."""
-    return _DIGITS.sub("#", entry.label if whole_path else entry.name)
+class Found(NamedTuple):
+    saves: list[Save]  # at least one, in no particular order
+    top: Entry  # the folder that their names are relative to
+    kind: str  # folder, glob or outright
 
 
 def stamp_of(entry: Entry) -> Stamp | None:
@@ -34,92 +39,168 @@ def stamp_of(entry: Entry) -> Stamp | None:
 
 
 class Finder:
-    def __init__(
-        self, root: str, source: Source, memo: Memo, is_own: Callable[[Entry], bool] = lambda _: False
-    ) -> None:
-        self.root = root
-        self.source = source
-        self.memo = memo
-        self.is_own = is_own
-        self.unusable: list[Entry] = []  # bystanders, unless nothing else is found
+    """`is_derived(entry, folder)` says whether ckptbuild made it, from what is in that folder or for this build."""
 
-    def members(self, path: str) -> list[Member]:
-        """What one path of the source stands for: at least one checkpoint, in no particular order."""
+    def __init__(self, root: str, memo: Memo, is_derived: Callable[[Entry, str], bool] = lambda *_: False) -> None:
+        self.root = root
+        self.memo = memo
+        self.is_derived = is_derived
+
+    def find(self, path: str, *, whole: bool = False) -> Found:
+        """`whole` says that a folder is one checkpoint, whatever it holds."""
         entry = _as_prefix(Entry.at(self.root, path))
         if globs.is_pattern(path) and not stamp_of(entry):
-            found = self._among(globs.expand(self.root, path), _DEPTH)
-            if not found:
-                self._explain()
-                raise NoCheckpoints(
-                    f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest"
-                )
-        elif self._format(entry) and not self._is_run(entry):
-            return [Member(entry, self.source, self.memo, outright=True)]
-        elif entry.is_folder():
-            # An output that is named outright is meant, with all that it holds.
-            finder = Finder(self.root, self.source, self.memo) if self.is_own(entry) else self
-            if not (found := finder._inside(entry, _DEPTH)):
-                finder._explain()
-                raise NoCheckpoints(f"{entry}: this folder holds no checkpoint; check the path")
-        elif entry.exists():
+            scan = _Scan(self, globs.top_of(self.root, path))
+            return Found(scan.saves(globs.expand(self.root, path), f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest"), scan.top, "glob")
+        scan = _Scan(self, entry)
+        if (kind := scan.kind(entry)) == _SHARD:
+            raise BadFile(f"{entry}: it is one shard of a model; name its folder, {entry.parent}")
+        if kind not in ("", _UNUSABLE) and (whole or not scan.is_run(entry)):
+            return Found([Save(entry, self.memo)], entry.afresh().parent, "outright")
+        if entry.is_folder():
+            scan.whole = whole
+            saves = scan.saves([entry.afresh()], f"{entry}: this folder holds no checkpoint; check the path")
+            if saves[0].entry.path == entry.path:
+                return Found(saves, entry.afresh().parent, "outright")
+            return Found(saves, entry.afresh(), "folder")
+        if entry.exists():
             formats.read(entry)  # which says what it is
             raise InputChanged(entry.label)
-        else:
-            beside = entry.afresh().parent.names()
-            raise NoCheckpoints(
-                f"{entry}: no such file or folder; {suggest(entry.name, beside) if beside else 'check the path'}"
-            )
-        paths = {entry.path: entry for entry in found}
-        outermost = (entry for path, entry in paths.items() if os.path.dirname(path) not in paths)
-        return [Member(entry, self.source, self.memo) for entry in outermost]
+        beside = entry.afresh().parent.names() if entry.spelled == entry.label else []
+        raise NoCheckpoints(f"{entry}: no such file or folder; {suggest(entry.name, beside) if beside else 'check the path'}")
 
-    def _explain(self) -> None:
-        for entry in self.unusable:
-            formats.read(entry)
 
-    def _format(self, entry: Entry) -> str:
+class _Scan:
+    """One look through a folder, or through what a glob matches."""
+
+    def __init__(self, finder: Finder, top: Entry) -> None:
+        self.memo, self.top, self.whole = finder.memo, top, False
+        # An output that is named outright is meant, with all that it holds.
+        self.is_derived = (lambda *_: False) if finder.is_derived(top, "") else finder.is_derived
+        self.unusable: list[Entry] = []  # bystanders, unless nothing else is found
+        self.holders: dict[str, Entry] = {}  # for a checkpoint that may be a part of one, the folder of the whole
+
+    def saves(self, entries: Iterable[Entry], none: str) -> list[Save]:
+        found = {entry.path: entry for entry in self._among(entries, _DEPTH)}
+        if not found:
+            for entry in self.unusable:
+                formats.read(entry)  # which says what it is
+            raise NoCheckpoints(none)
+        outermost = [Save(entry, self.memo) for path, entry in found.items() if os.path.dirname(path) not in found]
+        return self._joined(outermost) if self.holders else outermost
+
+    def kind(self, entry: Entry) -> str:
         try:
-            name = self.memo.recall("format", entry, formats.identify)
+            return self.memo.recall("kind", entry, _kind)
         except (Unfinished, InputChanged):  # it vanished, or is growing
             return ""
-        if name == "unusable":
-            self.unusable.append(entry)
-            return ""
-        return name
 
-    def _is_run(self, entry: Entry) -> bool:
+    def is_run(self, entry: Entry) -> bool:
         """A model's folder may also be the run that made it."""
         if not entry.is_folder() or _ONE_STEP.fullmatch(entry.name):
             return False
-        children = (
-            entry / name for name in entry.names() if steps.has_label(name) and not name.startswith("global_step")
-        )
-        numbered = steps.has_label(entry.name)  # then a numbered file in it may be a part of this one checkpoint
-        return any(self._format(child.afresh()) and (child.is_folder() or not numbered) for child in children)
+        numbered = names.has_label(entry.name)  # then a numbered file in it may be a part of this one checkpoint
+        for child in (entry.afresh() / name for name in _labelled(entry)):
+            if self.kind(child) not in ("", _UNUSABLE, _SHARD, _STATE):
+                if child.is_folder() or not numbered:
+                    return True
+            elif child.is_folder() and self._inside(child, 2):
+                return True
+        return False
 
     def _inside(self, folder: Entry, depth: int) -> list[Entry]:
-        names = [name for name in folder.names() if not name.startswith(".")]
-        if self._format(folder):  # leave the final model's own files alone
-            names = [name for name in names if steps.has_label(name)]
-        return self._among(((folder / name).afresh() for name in names), depth - 1, scanning=True)
+        is_model = self.kind(folder) not in ("", _UNUSABLE)  # then its own files are left alone
+        every = _labelled(folder) if is_model else [name for name in folder.names() if not name.startswith(".")]
+        found = self._among(((folder / name).afresh() for name in every), depth - 1, scanning=True)
+        if found and not is_model and self._may_be_one(folder, found):
+            self.holders |= {entry.path: folder for entry in found}
+        return found
+
+    def _may_be_one(self, folder: Entry, found: list[Entry]) -> bool:
+        """Whether all that is in a folder was saved at one step."""
+        if self.whole and folder.path == self.top.path:
+            return True
+        if any(self.holders.get(entry.path, folder).path != folder.path for entry in found):
+            return False
+        inner = (entry.path[len(folder.path) + 1 :] for entry in found)
+        if names.is_step_folder(folder.name) or trainers.is_save_folder(folder):
+            parsed = names.parse(list(inner))
+            own = {int(digits) for digits in re.findall(r"\d+", folder.name)}
+            steps = ({name.number(clock) for clock in name.scheme.clocks} for name in parsed if name.scheme.labelled)
+            return all(numbers & own for numbers in steps) and not any(name.scheme.alias for name in parsed)
+        # A model beside its EMA copy, in a folder such as final/.
+        return len(found) < 9 and any(_EMA.search(e.name) for e in found) and not re.search(r"\d|/|best|last", " ".join(inner))
 
     def _among(self, entries: Iterable[Entry], depth: int, *, scanning: bool = False) -> list[Entry]:
         found: list[Entry] = []
         rest: list[Entry] = []
         for entry in map(_as_prefix, entries):
-            if not self.is_own(entry) and not _TEMPORARY.match(entry.name):
-                (found if self._format(entry) and not self._is_run(entry) else rest).append(entry)
-        numbered = {name for name in map(family, found) if "#" in name} if rest else set()
-        return [*found, *self._below(rest, numbered, depth, scanning)]
-
-    def _below(self, entries: list[Entry], numbered: set[str], depth: int, scanning: bool) -> Iterator[Entry]:
-        for entry in entries:
+            if entry.path != self.top.path and (self.is_derived(entry, self.top.path) or _TEMPORARY.match(entry.name)):
+                continue
+            kind = self.kind(entry)
+            if kind == _SHARD:
+                if not self.kind(folder := entry.parent.afresh()):
+                    raise BadFile(f"{entry}: it is one shard of a model, and its folder has no index; copy them all")
+                found.append(folder)
+            elif kind not in ("", _UNUSABLE, _STATE) and not self.is_run(entry):
+                found.append(entry)
+            elif kind != _STATE:
+                self.unusable += [entry] * (kind == _UNUSABLE)
+                rest.append(entry)
+        numbered = {name for entry in found if "#" in (name := family(entry.name))} if rest else set()
+        for entry in rest:
             # Beside numbered checkpoints, a folder with no number holds something else: logs, samples, an export.
-            aside = scanning and bool(numbered) and "#" not in family(entry)
+            aside = scanning and bool(numbered) and "#" not in family(entry.name)
             inner = self._inside(entry, depth) if entry.is_folder() and depth and not aside else []
-            yield from inner
-            if not inner and family(entry) in numbered and entry.exists():
-                yield entry  # named like its peers, so it is one of them: damaged, or only just begun
+            # What is named like its peers is one of them: damaged, or only just begun.
+            found += inner or [entry] * (family(entry.name) in numbered and entry.exists())
+        return found
+
+    def _joined(self, saves: list[Save]) -> list[Save]:
+        """A folder takes the place of what it holds, where it or one of its peers has weights in several parts."""
+        parts: dict[str, set[str]] = {}
+        has_weights: dict[tuple[str, str], bool] = {}
+        for save in saves:
+            if holder := self.holders.get(save.entry.path):
+                inner = save.entry.path[len(holder.path) + 1 :]
+                key = family(holder.path), family(inner)
+                if key not in has_weights:  # one stands for its like
+                    has_weights[key] = bool(save.fault()) or save.facts().weights
+                if has_weights[key]:
+                    parts.setdefault(holder.path, set()).add(inner)
+        fullest: dict[str, set[str]] = {}
+        for path, inner_names in parts.items():
+            fullest[_peers(path)] = max(fullest.get(_peers(path), set()), inner_names, key=len)
+        result: dict[str, Save] = {}
+        for save in saves:
+            holder = self.holders.get(save.entry.path)
+            if holder is None or len(wanted := fullest.get(_peers(holder.path), ())) < 2:
+                result[save.entry.path] = save
+            elif holder.path not in result:
+                whole = result[holder.path] = Save(holder.afresh(), self.memo)
+                if len(own := parts.get(holder.path, set())) < len(wanted):
+                    lacking = listing(sorted(set(wanted) - own))
+                    whole.damage = Unfinished(f"{holder}: it lacks {lacking}, which its peers have; leave it out")
+        return list(result.values())
+
+
+def _peers(path: str) -> str:
+    return os.path.join(os.path.dirname(path), family(os.path.basename(path)))
+
+
+def _labelled(folder: Entry) -> list[str]:
+    return [name for name in folder.names() if names.has_label(name) and not name.startswith("global_step")]
+
+
+def _kind(entry: Entry) -> str:
+    """The name of its format, unless it is no checkpoint of a run."""
+    from ckptbuild.formats import huggingface
+    from ckptbuild.formats.huggingface import side_files
+
+    name = formats.identify(entry)
+    if name and name != _UNUSABLE and entry.is_file() and huggingface.is_shard(entry.name):
+        return _SHARD
+    return _STATE if name == "running_sum" or (name and side_files.is_trainer_state(entry.name)) else name
 
 
 def _as_prefix(entry: Entry) -> Entry:

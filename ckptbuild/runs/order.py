@@ -1,146 +1,213 @@
-"""Puts a source's checkpoints in order, without repeats, bystanders and saves that are still in progress."""
+"""The one rule for a series' steps: all the evidence must agree on the order, or the order is in doubt."""
 
-import os
+import fnmatch
+import glob
 import re
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
-from ckptbuild import formats
-from ckptbuild.errors import BadFile, Error, TooFew, Unfinished, listing
-from ckptbuild.progress import notice
-from ckptbuild.runs import steps
-from ckptbuild.runs.find import Finder, family, stamp_of
-from ckptbuild.runs.member import Member
+from ckptbuild.errors import Error, listing
+from ckptbuild.runs.member import Member, Run
+from ckptbuild.runs.names import Name
+from ckptbuild.runs.save import Save
+from ckptbuild.runs.source import Ambiguous
 
-_ALIAS = re.compile(r"last|best|latest|final", re.IGNORECASE)
-
-
-def members(finder: Finder, *, ordered: bool) -> list[Member]:
-    """Oldest first. The paths of a list keep their written order. `ordered` says whether the order matters."""
-    groups = [finder.members(path) for path in finder.source.paths]
-    steps.assign([group[0] for group in groups if group[0].outright])
-    found = [member for group in groups for member in (group if group[0].outright else _arrange(group, ordered))]
-    return _unglobbed(found, ordered) if finder.source.globbed and len(found) == len(groups) else found
+Named = Mapping[Save, Name]
 
 
-def _unglobbed(named: list[Member], ordered: bool) -> list[Member]:
-    """Undo what a shell's `run/*` does to a run: step 10 before step 2, and `last.ckpt` beside what it repeats."""
-    kept = set(_without_repeats(_with_weights(named)))
-    if extra := [member.entry.label for member in named if member not in kept]:
-        notice(f"left out, as repeats or as having no weights: {listing(extra)}")
-    given = [member for member in named if member in kept]
-    placed = steps.assign(given)
-    places = {member: place for place, member in enumerate(placed)}
-    series = sorted((member for member in given if member in places), key=lambda member: family(member.entry))
-    shuffled = any(family(a.entry) == family(b.entry) and places[a] > places[b] for a, b in pairwise(series))
-    # Two paths may be in alphabetical order by chance.
-    if not shuffled or (len(given) == 2 and given[0].entry.parent.path != given[1].entry.parent.path):
-        return given
-    notice("the paths are in alphabetical order, and are taken in the order of their steps")
-    return _in_order(placed, [member for member in given if member not in places], ordered)
+class Evidence(NamedTuple):
+    about: str  # for the user
+    clock: str  # step or epoch, or '' where it is not known what it counts
+    values: dict[Save, int]
+    column: str = ""  # which of the numbers in the names it is
+    key: str = ""  # or the path of the stored value
 
 
-def _arrange(found: list[Member], ordered: bool) -> list[Member]:
-    found = _without_repeats(_with_weights(found))
-    placed = steps.assign(found)
-    loose = sorted(set(found) - set(placed), key=lambda member: member.entry.label)
-    newest = {os.path.dirname(member.entry.path): member for member in placed}  # of each run
-    for member in (*newest.values(), *loose):
-        if _is_unfinished(member, hold=bool(placed) and member is placed[-1]):
-            (loose if member in loose else placed).remove(member)
-    if not placed and not loose:
-        raise TooFew(str(found[-1].fault()))
-    return _in_order(placed, loose, ordered)
+def place(named: Named, run: Run) -> list[Member]:
+    """The members of one series: first those that have no step, and then the rest, oldest first."""
+    if run.source.step:
+        told = {save: step for save in named if (step := as_told(save, run.source.step)) is not None}
+        every = [Evidence("the source's 'step'", "told", told)]
+    else:
+        every = [evidence for evidence in _gather(named) if evidence.values]
+    if not any(evidence.values for evidence in every):
+        return [Member(save, run) for save in named]
+    chief = max(every, key=lambda evidence: (len(evidence.values), len(set(evidence.values.values()))))
+    ranks: Mapping[Save, Any] = chief.values
+    if pairs := _within_epochs(named, chief):
+        ranks, every = pairs, [evidence for evidence in every if evidence.column != "step"]
+        fitting = (e for e in every if len(set(e.values.values())) == len(pairs))
+        chief = next(fitting, Evidence("the epoch and the step in the name", "epoch", {}))
+    elif any(save.damage and save not in ranks for save in named):  # it stores no step, but its name may place it
+        ranks = next((e.values for e in every if e.column and e.values.keys() > ranks.keys()), ranks)
+    placed = sorted(ranks, key=lambda save: (ranks[save], [e.values.get(save, -1) for e in every[1:]]))
+    bare = chief.column and not any(name.scheme.labelled for name in named.values())
+    run = run._replace(clock=chief.clock, evidence=chief.about, proven=not bare)
+    doubt = _disagreement(named, run, chief, every, placed) or _two_clocks(named, run, ranks)
+    stored = next((evidence.values for evidence in every if bare and evidence.clock == "step"), {})
+    ties = _ties(named, run, placed, stored if len(set(stored.values())) > 1 else ranks)
+    if len(stored) > 1 and len({*stored.values()}) == 1 and not any(e.clock == "epoch" for e in every):
+        fact = f"{listing(save.entry.label for save in placed)} all store step {min(stored.values())}"
+        doubt = Ambiguous(fact, "if their names give the order, say so", run.source, run.path, _settings(named, [chief]))
+    aside = [Member(save, run, aside=True, doubt=doubt) for save in named if save not in ranks]
+    return aside + [
+        Member(save, run, chief.values.get(save), *_in_name(named[save]), False, doubt, ties.get(save))
+        for save in placed
+    ]
 
 
-def _in_order(placed: list[Member], loose: list[Member], ordered: bool) -> list[Member]:
-    """`loose` are those that have no step."""
-    if not ordered or len(placed) + len(loose) == 1:
-        return loose + placed
-    if not placed:
-        names = listing(member.entry.label for member in loose)
-        raise Error(f"nothing tells the order of {names}; list them from oldest to newest, or set 'step' on the source")
-    if loose:
-        notice(f"left out, having no step: {listing(member.entry.label for member in loose)}")
-    for first, second in pairwise(placed):
-        if first.step == second.step and first.step is not None:
-            raise Error(
-                f"{first.entry} and {second.entry} are both at step {first.step}, so their order is unknown; "
-                f"narrow the source to one run, as in '{_series(second)}', or list the paths in order"
-            )
-    return placed
+def _in_name(name: Name) -> tuple[int | None, int | None]:
+    bare = (name.number(clock) for clock in name.scheme.clocks if clock not in ("step", "epoch"))
+    return name.number("epoch"), next(bare, None)
 
 
-def _series(one: Member) -> str:
-    """A glob for a checkpoint and its like at other steps."""
-    label = one.entry.label
-    head, digits, tail = label.rpartition(str(one.step))
-    return f"{head.rstrip('0')}*{re.sub(r'[0-9][0-9.]*[0-9]|[0-9]', '*', tail)}" if digits else f"{one.entry.parent}/*"
+def as_told(save: Save, spec: str) -> int | None:
+    if "(" in spec:
+        # The name first, so that a short pattern does not find a number in a folder above.
+        found = re.search(spec, save.entry.name) or re.search(spec, save.entry.spelled)
+        if found and not (found[1] or "").isdecimal():
+            raise Error(f"{save.entry}: 'step' finds '{found[1]}', which is no whole number; change the regex")
+        return int(found[1]) if found else None
+
+    def stored(checkpoint: Any) -> list[int | None]:
+        from ckptbuild.runs.stored import lookup, whole
+
+        return [whole(lookup(save.trainer.values(checkpoint, save.entry), spec))]
+
+    return None if save.fault() else save.recall(f"value {spec}", stored)[0]
 
 
-def _is_unfinished(member: Member, *, hold: bool) -> bool:
-    fault = member.fault(hold=hold)
-    # What is not recognised yet, among peers that are, has only just been begun.
-    begun = fault is not None and (
-        member.entry.is_folder() or not member.entry.exists() or member.entry.open().size < 64
-    )
-    if isinstance(fault, Unfinished) or (begun and not formats.identify(member.entry)):
-        fact = str(fault).removeprefix(f"{member.entry}: ").split(";")[0]
-        notice(f"left out {member.entry}, which seems to be still being written ({fact})")
-        return True
-    return False
+def _gather(named: Named) -> Iterator[Evidence]:
+    """What says when each was saved, the surest first."""
+    columns: dict[str, dict[Save, int]] = {}
+    for save, name in named.items():
+        for column in name.scheme.clocks:
+            columns.setdefault(column, {})[save] = name.number(column) or 0
+    first = {column: named[next(iter(values))].scheme for column, values in columns.items()}
+    labelled = sorted((c for c in columns if c != "epoch" and first[c].labelled), key=lambda column: column != "step")
+    opened = _worth_opening(named, columns[labelled[0]]) if labelled else list(named)
+    facts = {save: save.stored() for save in opened}
+    trusted = all(own.names_tell_time for own in facts.values())
+
+    def in_names(chosen: Iterable[str]) -> Iterator[Evidence]:
+        for column in chosen if trusted else ():
+            clock = column if column in ("step", "epoch") else _clock_of(columns[column], facts)
+            yield Evidence(f"the {column} in the name", clock, columns[column], column)
+
+    def stored(field: str, clock: str) -> Evidence:
+        values = {save: value for save, own in facts.items() if (value := getattr(own, field)) is not None}
+        key = next((facts[save].keys.get(field, "") for save in values), "")
+        return Evidence(f"the stored {key or field}", clock, values, key=key)
+
+    yield from in_names(labelled)
+    yield stored("step", "step")
+    yield from in_names(sorted((c for c in columns if c not in labelled), key=lambda column: column != "epoch"))
+    yield stored("epoch", "epoch")
+    yield stored("counter", "")
 
 
-def _with_weights(found: list[Member]) -> list[Member]:
-    """Trainers put optimizer and RNG state in files of their own, beside the weights."""
-    kinds = {member: family(member.entry, whole_path=True) for member in found}
-    samples = {kind: member for member, kind in reversed(kinds.items())}
-    if len(samples) == 1:
-        return found
-    empty = {kind for kind, member in samples.items() if not member.fault() and not member.facts()["weights"]}
-    return [member for member in found if kinds[member] not in empty] or found
+def _worth_opening(named: Named, steps: Mapping[Save, int]) -> list[Save]:
+    """A long run is not opened whole where both its ends store what their names say, or store no step."""
+    ordered = sorted(steps, key=steps.__getitem__)
+    ordered[-1].fault(hold=True)
+    ends = [*ordered[:1], *ordered[-2:], *(save for save in named if save not in steps)]
+    sound = [save for save in dict.fromkeys(ends) if not save.fault()]
+    offsets = {None if (step := s.facts().step) is None else step - steps[s] if s in steps else "own" for s in sound}
+    return sound if len(offsets) == 1 and "own" not in offsets and len(set(steps.values())) == len(steps) else list(named)
 
 
-def _without_repeats(found: list[Member]) -> list[Member]:
-    """Links, and copies such as `last.ckpt`, give way to the numbered file."""
-
-    def is_alias(member: Member) -> bool:
-        name = member.entry.name
-        return _ALIAS.search(name) is not None or not any(map(str.isdigit, name))
-
-    aliases = dict.fromkeys(sorted(filter(is_alias, found), key=lambda member: not steps.numbers(member.entry.name)))
-    kept: dict[object, Member] = {}
-    for member in (*(member for member in found if member not in aliases), *aliases):
-        stamp = stamp_of(member.entry)
-        identity = stamp if stamp and stamp.ctime else member
-        if (identity in kept and os.path.islink(kept[identity].entry.path) and member not in aliases) or (
-            identity not in kept and not (member in aliases and _is_copy(member, list(kept.values())))
-        ):
-            kept[identity] = member
-    return list(kept.values())
+def _clock_of(numbers: Mapping[Save, int], facts: Mapping[Save, Any]) -> str:
+    """What a number with no label counts, where the checkpoints themselves say."""
+    for clock in ("step", "epoch"):
+        pairs = [(number, getattr(facts[save], clock)) for save, number in numbers.items() if save in facts and not save.damage]
+        if pairs and all(number == stored for number, stored in pairs):
+            return clock
+    return ""
 
 
-def _is_copy(member: Member, others: Sequence[Member]) -> bool:
-    folder, named = os.path.dirname(member.entry.path) + os.sep, _ALIAS.search(member.entry.name)
-    if steps.numbers(member.entry.name):  # such as best_epoch3.pt, which is no copy of best_epoch2.pt
-        others = [other for other in others if family(other.entry) != family(member.entry)]
-    peers = [o for o in others if o.entry.path.startswith(folder) and (named or steps.numbers(o.entry.name))]
-    try:
-        return any(_same_weights(member, other) for other in reversed(peers) if not other.fault())
-    except BadFile:
-        return False
+def _within_epochs(named: Named, chief: Evidence) -> dict[Save, tuple[int, int]]:
+    """Each one's epoch and step, if its step starts again with each epoch."""
+    if chief.clock == "told" or not all({"step", "epoch"} <= named[save].scheme.clocks.keys() for save in chief.values):
+        return {}
+    pairs = {save: (named[save].number("epoch") or 0, named[save].number("step") or 0) for save in chief.values}
+    return pairs if any(a[0] < b[0] and a[1] >= b[1] for a, b in pairwise(sorted(pairs.values()))) else {}
 
 
-def _same_weights(first: Member, second: Member) -> bool:
-    def measure(member: Member, name: str) -> str:
-        def compute(checkpoint: Any) -> str:
-            from ckptbuild.runs import trainers
+def _disagreement(named: Named, run: Run, chief: Evidence, every: list[Evidence], placed: list[Save]) -> Ambiguous | None:
+    for other in every:
+        for a, b in pairwise(save for save in placed if save in other.values) if other is not chief else ():
+            if other.values[a] > other.values[b]:
+                fact = f"{a.entry} comes before {b.entry} by {chief.about}, but after it by {other.about}"
+                changes = _settings(named, [chief, other]) or [{"path": [save.entry.label for save in placed]}]
+                return Ambiguous(fact, "say which gives the order", run.source, run.path, changes)
+    return None
 
-            digest: str = getattr(trainers, name)(checkpoint)
-            return digest
 
-        return member.recall(name, compute)
+def _two_clocks(named: Named, run: Run, ranks: Mapping[Save, Any]) -> Ambiguous | None:
+    """Some names count one thing, and some another, and no stored step relates them."""
+    odd = [save for save, name in named.items() if save not in ranks and name.scheme.clocks and not name.scheme.alias]
+    if not odd or run.source.step:
+        return None
+    kinds: dict[object, list[Save]] = {}
+    for save, name in named.items():
+        kinds.setdefault(tuple(name.scheme.clocks), []).append(save)
+    paths = [path_of(saves, named, run) for clocks, saves in kinds.items() if clocks]
+    fact = f"the numbers in {odd[0].entry} and {next(iter(ranks)).entry} count different things"
+    return one_of(fact, "kind", run, paths)
 
-    same_step = first.facts()["step"] == second.facts()["step"] or first.facts()["step"] is None
-    return same_step and all(measure(first, name) == measure(second, name) for name in ("sample", "weights_digest"))
+
+def _ties(named: Named, run: Run, placed: list[Save], ranks: Mapping[Save, Any]) -> dict[Save, Ambiguous]:
+    ties: dict[Save, Ambiguous] = {}
+    if len(set(ranks.values())) == len(ranks):
+        return ties
+    for rank, group in groupby(placed, ranks.get):
+        if len(tied := list(group)) > 1 and rank is not None:
+            kinds = {save: named[save].pattern() for save in placed}
+            apart = len({kinds[save] for save in tied}) == len(tied)
+            choices = ([s for s in placed if (kinds[s] == kinds[one] if apart else s is one or s not in tied)] for one in tied)
+            fact = f"{tied[0].entry} and {tied[1].entry} are both at {run.clock if run.clock == 'epoch' else 'step'} {rank}"
+            ties |= dict.fromkeys(tied, one_of(fact, "series", run, [path_of(saves, named, run) for saves in choices]))
+    return ties
+
+
+def one_of(fact: str, noun: str, run: Run, paths: Sequence[str | list[str]], more: str = "") -> Ambiguous:
+    example = f", as in '{paths[0]}'" if isinstance(paths[0], str) else ""
+    return Ambiguous(fact, f"{more}name one {noun}{example}", run.source, run.path, [{"path": path} for path in paths])
+
+
+def path_of(saves: Sequence[Save], named: Named, run: Run) -> str | list[str]:
+    """A folder, a glob or a list that stands for these and for none of the others."""
+    own, top = set(saves), "" if run.top.label == "." else f"{run.top.label}/"
+    others = [name.text for save, name in named.items() if save not in own]
+    folders = {named[save].folder for save in saves}
+    if len(folders) == 1 and (folder := folders.pop()) and not any(text.startswith(f"{folder}/") for text in others):
+        return top + folder
+    patterns = {named[save].pattern() for save in saves if named[save].scheme.clocks}
+    for pattern in (patterns.pop(),) if len(patterns) == 1 else ():
+        for short in (re.sub(r"\*+", "*", pattern.replace("[0-9]", "")), pattern):
+            if not any(fnmatch.fnmatchcase(text, short) for text in others):
+                return glob.escape(top) + short + ("" if saves[-1].entry.exists() else ".index")
+    return [save.entry.label for save in saves]
+
+
+def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, str]]:
+    """For each kind of evidence, the source's `step` that makes it the only one."""
+    found = []
+    for evidence in options:
+        specs = named[next(iter(evidence.values))].regexes(evidence.column) if evidence.column else [evidence.key]
+        for spec in filter(None, specs):
+            if not evidence.column or all(as_told(save, spec) == step for save, step in evidence.values.items()):
+                found.append({"step": spec})
+                break
+    return found
+
+
+def step_regex(members: Sequence[Member]) -> list[dict[str, str]]:
+    """The source's `step` that gives these the steps that they have, as the user's own word for them."""
+    from ckptbuild.runs import names
+
+    named = dict(zip((m.save for m in members), names.parse([m.entry.spelled for m in members]), strict=True))
+    steps = {member.save: member.step for member in members if member.step is not None}
+    columns = named[members[-1].save].scheme.clocks
+    return _settings(named, [Evidence("", "", dict(reversed(steps.items())), column) for column in columns if steps])[:1]

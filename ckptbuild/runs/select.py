@@ -1,24 +1,27 @@
 """The selection keys: steps, every, best, last and at_least."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
-from ckptbuild.errors import Error, TooFew, listing, suggest
+from ckptbuild.errors import Error, TooFew, listing
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
 
 
-def select(root: str, members: Sequence[Member], options: Mapping[str, Any]) -> list[Member]:
-    """Pick from members that are oldest first, and keep that order."""
-    chosen = list(members)
+def select(root: str, members: Sequence[Member], options: Mapping[str, Any], *, ordered: bool) -> list[Member]:
+    """Pick from members that are oldest first, and keep that order. A doubt is raised only if it could change the pick."""
+    chosen = _in_order(members, ordered=ordered, ranked="best" in options and "steps" not in options)
+    if ordered or "steps" in options:
+        for doubt in filter(None, (member.doubt for member in members)):
+            raise doubt
     if "steps" in options:
         if unknown := [member.entry.label for member in chosen if member.step is None]:
             raise Error(f"'steps' needs a step for {listing(unknown)}; set 'step' on the source")
         low, high = options["steps"].get("min", float("-inf")), options["steps"].get("max", float("inf"))
-        chosen = [member for member in chosen if member.step is not None and low <= member.step <= high]
+        every, chosen = chosen, [member for member in chosen if member.step is not None and low <= member.step <= high]
         if not chosen:
-            raise TooFew(f"no checkpoint is within 'steps': they run from {members[0].step} to {members[-1].step}")
+            raise TooFew(f"no checkpoint is within 'steps': they run from {every[0].step} to {every[-1].step}")
+    counted = chosen
     chosen = chosen[:: -options.get("every", 1)][::-1]
     if "best" in options:
         chosen = _best(root, chosen, options)
@@ -27,7 +30,23 @@ def select(root: str, members: Sequence[Member], options: Mapping[str, Any]) -> 
         chosen = chosen[-options["last"] :]
     if len(chosen) < options.get("at_least", 1):
         raise TooFew(f"'at_least' asks for {options['at_least']} checkpoints, and there are {len(chosen)}")
+    if "every" in options:
+        counted = counted[[member.save for member in counted].index(chosen[0].save) :]
+    ties = [member.tie for member in (counted if "every" in options else chosen) if member.tie and not member.aside]
+    for tie in (tie for tie in ties if ordered or ties.count(tie) > 1):
+        raise tie
     return chosen
+
+
+def _in_order(members: Sequence[Member], *, ordered: bool, ranked: bool) -> list[Member]:
+    """Without the files that lie in a run and have no step. Only a score of its own can still speak for one."""
+    aside = [member for member in members if member.aside]
+    if not aside or (ranked and not ordered):
+        return list(members)
+    for doubt in filter(None, (member.doubt or (None if ordered else member.tie) for member in aside)):
+        raise doubt
+    notice(f"left out, having no step: {listing(member.entry.label for member in aside)}")
+    return [member for member in members if not member.aside]
 
 
 def _require(found: int, asked: int, key: str, options: Mapping[str, Any]) -> None:
@@ -43,22 +62,17 @@ def _best(root: str, members: list[Member], options: Mapping[str, Any]) -> list[
 
     metric, count = options["best"]["metric"], options["best"].get("count", 1)
     sign = 1 if options["best"]["mode"] == "min" else -1
-    gone: list[float] = []
-    for _, group in groupby(members, lambda member: member.source):
-        gone += scores.assign(root, list(group), metric)
-    ranked = sorted((sign * m.score, -index) for index, m in enumerate(members) if m.score is not None)
+    found = scores.measure(root, members, metric)
+    ranked = sorted((sign * found.values[m.save], -index) for index, m in enumerate(members) if m.save in found.values)
     if not ranked:
-        known = members[-1].facts()["metrics"]
-        remedy = suggest(metric, known) if known else "give the source a 'metrics' file"
-        if file := members[-1].source.metrics:
-            remedy = f"no row of {file} is at the step, epoch or name of one"
-        raise TooFew(f"no checkpoint has a score for '{metric}'; {remedy}")
-    if unscored := [member.entry.label for member in members if member.score is None]:
+        raise TooFew(f"no checkpoint has a score for '{metric}'; {found.remedy}")
+    if unscored := [member.entry.label for member in members if member.save not in found.values]:
         notice(f"left out, having no score for '{metric}': {listing(unscored)}")
     _require(len(ranked), count, "best", options)
     ranked = ranked[:count]
-    better = [score for score in gone if sign * score < ranked[-1][0]]
+    better = [score for score in found.others if sign * score < ranked[-1][0]]
     if better and not options.keys() & {"steps", "every"}:
         best = min(better, key=lambda score: sign * score)
         notice(f"{len(better)} better scores for '{metric}' (the best is {best:g}) belong to checkpoints that are gone")
-    return [members[index] for index in sorted(-place for _, place in ranked)]
+    picked = (members[index] for index in sorted(-place for _, place in ranked))
+    return [member._replace(score=found.values[member.save]) for member in picked]

@@ -1,0 +1,209 @@
+"""What the numbers in checkpoints' paths mean, which only their peers make clear.
+
+Paths that differ only in their numbers share a scheme. Each of its numbers tells the time, tells one run from another,
+or does neither, as a score does.
+"""
+
+import glob
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+_MOMENT = r"20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[-_T +][0-2]\d(?:[-_:]?[0-5]\d){1,2}(?:\+\d\d)?)?(?!\d)"
+_ROUND = r"\d{1,9}(?:\.\d{1,6})?[kKM](?=steps|iter|[\W_]|$)"
+_DECIMAL = r"(?:(?<=[-_=])-)?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]\d+|e\d(?![\da-f]))"
+# A hash, or the name of a type or a suffix. Their digits count nothing.
+_NOISE = r"(?<![^\W_])(?:(?=[\da-f]*\d[a-f])[\da-f]{7,}|(?:b?float|fp|bf|int)\d\d?|(?<=\.)(?:h|hdf|t|pt)\d)(?![^\W_])"
+_NUMBER = re.compile(rf"(?=[-\da-fhipt])({_NOISE}|{_MOMENT}|{_ROUND}|{_DECIMAL}|\d+)", re.ASCII)
+_WHOLE = re.compile(rf"{_MOMENT}|{_ROUND}")
+_WORD = re.compile(r"[A-Z]?[^\W\dA-Z_]+|[A-Z]+(?![a-z])")
+
+_LABELS = {
+    **dict.fromkeys(("step", "globalstep", "iter", "iteration", "it", "update", "ba", "timestep"), "step"),
+    **dict.fromkeys(("epoch", "ep"), "epoch"),
+    **dict.fromkeys(("checkpoint", "ckpt", "chkpt", "snapshot"), "save"),
+    **dict.fromkeys(("rank", "shard", "part", "of", "tp", "pp", "mp", "dp", "gpu", "worker", "layer"), "part"),
+    **dict.fromkeys(("seed", "fold", "run", "exp", "experiment", "version", "v", "trial", "job", "split"), "setting"),
+    **dict.fromkeys(("lr", "wd", "bs", "dropout", "alpha", "beta", "stage", "phase", "task", "member"), "setting"),
+    **dict.fromkeys(("acc", "accuracy", "loss", "score", "wer", "cer", "bleu", "ppl", "reward", "map", "top"), "score"),
+}
+_ALIASES = {"last", "best", "latest", "final"}
+# These do not tell one series from another.
+_PLAIN = {"model", "global", "weights", "state", "dict", "pt", "pth", "tar", "bin", "safetensors", "keras", "npz"}
+_PLAIN |= {"val", "valid", "validation", "train", "eval", "test", "nan", "inf", *_ALIASES}
+
+
+class Scheme(NamedTuple):
+    clocks: dict[str, int]  # which of a path's numbers is its step, its epoch, or a number that grows with them
+    identity: tuple[int, ...]  # the numbers that tell one run from another
+    parts: tuple[int, ...]  # those that tell one piece of a checkpoint from another
+    words: frozenset[str]  # the words that do either
+    depth: int  # how many folders lie above the first name that tells the time
+    labelled: bool  # whether a word says that a number tells the time
+    alias: bool  # whether it is named as a copy would be: best, last
+    alone: bool  # whether only one path has it
+
+
+class Name(NamedTuple):
+    text: str
+    pieces: list[str]  # the text before each number, the number, and so on
+    scheme: Scheme
+
+    def number(self, clock: str) -> int | None:
+        index = self.scheme.clocks.get(clock)
+        return None if index is None else _whole(self.pieces[2 * index + 1])
+
+    @property
+    def folder(self) -> str:
+        return "/".join(self.text.split("/")[: self.scheme.depth]) if self.scheme.depth else ""
+
+    @property
+    def series(self) -> tuple[str, frozenset[str], tuple[str, ...]]:
+        """Equal for the checkpoints of one run."""
+        return self.folder, self.scheme.words, tuple([self.pieces[2 * i + 1] for i in self.scheme.identity])
+
+    def pattern(self) -> str:
+        """A glob for its like at other steps."""
+        text = glob.escape(self.pieces[0])
+        for index, (number, after) in enumerate(zip(self.pieces[1::2], self.pieces[2::2], strict=True)):
+            fixed = index in self.scheme.identity or text.count("/") < self.scheme.depth
+            text += (number if fixed else "[0-9]*" if index in self.scheme.clocks.values() else "*") + glob.escape(after)
+        return re.sub(r"\*+", "*", text)
+
+    def regexes(self, clock: str) -> list[str]:
+        """For a source's `step`, the shortest first."""
+        place = 2 * self.scheme.clocks[clock] + 1
+        loose = [r"[-+.\w]+?" if index % 2 else re.escape(piece) for index, piece in enumerate(self.pieces)]
+        before, after = self.pieces[place - 1].rpartition("/")[2], self.pieces[place + 1].partition("/")[0]
+        whole = [*loose[:place], r"(\d+)", *loose[place + 1 :], "$"]
+        return [rf"{re.escape(before)}(\d+)", rf"(\d+){re.escape(after)}", "".join(whole)]
+
+
+def _whole(text: str) -> int:
+    if text.isdecimal():
+        return int(text)
+    if text[-1] in "kKM":
+        return round(float(text[:-1]) * (10**6 if text[-1] == "M" else 1000))
+    return int(re.sub(r"\D", "", text))
+
+
+def _is_whole(text: str) -> bool:
+    return text.isdecimal() or _WHOLE.fullmatch(text) is not None
+
+
+def parse(paths: Sequence[str]) -> list[Name]:
+    split = [_NUMBER.split(path) for path in paths]
+    templates = [(*pieces[::2], *map(_is_whole, pieces[1::2])) for pieces in split]
+    peers: dict[object, list[list[str]]] = {}
+    for template, pieces in zip(templates, split, strict=True):
+        peers.setdefault(template, []).append(pieces)
+    schemes = {template: _scheme(rows) for template, rows in peers.items()}
+    return [Name(path, pieces, schemes[key]) for path, pieces, key in zip(paths, split, templates, strict=True)]
+
+
+def family(name: str) -> str:
+    """The name without its numbers."""
+    return re.sub(r"-?\d+(\.\d+)?(e[-+]?\d+)?", "#", name)
+
+
+@lru_cache(maxsize=4096)
+def has_label(name: str) -> bool:
+    """Whether a word in it says that a number in it tells the time."""
+    return parse([name])[0].scheme.labelled
+
+
+def is_step_folder(name: str) -> bool:
+    return name.isdecimal() or has_label(name)
+
+
+def words(text: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(text)]
+
+
+def _label(word: str) -> str:
+    return _LABELS.get(word) or _LABELS.get(word.removesuffix("s"), "")
+
+
+class _Column(NamedTuple):
+    depth: int
+    label: str  # what the word beside it makes it; 'score' for any fraction that is no setting
+    word: str
+    values: list[int]  # none for what is no whole number
+    attached: bool  # to the end of a word, as in resnet50
+
+
+def _columns(rows: Sequence[list[str]]) -> list[_Column]:
+    texts, columns, depth = rows[0][::2], [], 0
+    for index, (before, after) in enumerate(pairwise(texts)):
+        depth += before.count("/")
+        near = [word for word in words(re.sub(r".*(/|[\W_]{3})", "", before)) if word not in _ALIASES]
+        word, whole = near[-1] if near else "", _is_whole(rows[0][2 * index + 1])
+        label, unit = _label(word), re.match(r"[-_]?([A-Za-z]+)(.?)", after)
+        followed = index + 2 < len(texts)
+        if unit and _label(unit[1].lower()) in ("step", "epoch") and not (followed and unit.end() == len(after)):
+            word, label = (word, label) if label in ("step", "epoch") else (unit[1].lower(), _label(unit[1].lower()))
+        if label == "save" and followed and after == "_" and _is_whole(rows[0][2 * index + 3]):
+            word = label = ""  # fairseq's checkpoint_7_12000 has an epoch and a step, and the label fits neither
+        if word == "v" and not followed and "/" not in after and index:
+            label = "score"  # a name that was taken gets -v1
+        label = label if whole or label == "setting" else "score"
+        values = [_whole(row[2 * index + 1]) for row in rows] if whole else []
+        columns.append(_Column(depth, label, word, values, before[-1:].isalpha()))
+    return columns
+
+
+def _scheme(rows: Sequence[list[str]]) -> Scheme:
+    columns = _columns(rows)
+    varying = [index for index, column in enumerate(columns) if len(set(column.values)) > 1]
+    timed = [index for index, column in enumerate(columns) if column.label in ("step", "epoch", "save")]
+    bare = [index for index in varying if not columns[index].label]
+    if set(timed) & set(varying):
+        timed = [i for i in timed if i in varying or columns[i].depth >= min(columns[j].depth for j in timed if j in varying)]
+    elif bare and (not timed or columns[bare[-1]].depth >= columns[timed[-1]].depth):
+        # A word that labels a constant, as in epochs100_model_3, is a setting, unless the rest is a run's name.
+        timed = timed if timed and bare[-1] < timed[-1] else []
+    labelled = bool(timed)
+    if not timed and len(rows) == 1:
+        bare = [i for i, column in enumerate(columns) if not column.label and not column.attached][-1:]
+    if not timed and bare:
+        deepest = [index for index in bare if columns[index].depth == columns[bare[-1]].depth]
+        timed = [max(deepest, key=lambda index: len(set(columns[index].values)))]
+    segments = "#".join(rows[0][::2]).split("/")
+    depth = _depth(columns, timed, segments) if timed else len(segments) - 1
+    timed = [index for index in timed if columns[index].depth >= depth]
+    clocks = {_clock(columns[index]): index for index in timed}
+    identity = [i for i, column in enumerate(columns) if column.depth >= depth and column.label in ("setting", "part")]
+    times = list(zip(*(columns[index].values for index in timed), strict=True))
+    for index in (i for i in bare if i not in timed and columns[i].depth >= depth):
+        values = columns[index].values
+        ordered = sorted(zip(times, values, strict=True))
+        if len(set(values)) == len(values) == len(set(times)):
+            if not labelled:  # either may be the step, so they must agree
+                clocks[f"number {index + 1}"] = index
+        elif any(a[1] > b[1] or (a[0] == b[0] and a[1] != b[1]) for a, b in pairwise(ordered)):
+            identity.append(index)
+    every = words(" ".join(segments[depth:]))
+    scores = {column.word for column in columns if column.label == "score" and column.word in every[1:]}
+    own = frozenset(word for word in every if word not in _PLAIN and not _label(word) and word not in scores - {"ema"})
+    parts = tuple(index for index in identity if columns[index].label == "part")
+    return Scheme(clocks, tuple(identity), parts, own, depth, labelled, not _ALIASES.isdisjoint(every), len(rows) == 1)
+
+
+def _clock(column: _Column) -> str:
+    return column.label if column.label in ("step", "epoch") else f"number after '{column.word}'" if column.word else "number"
+
+
+def _depth(columns: Sequence[_Column], timed: Sequence[int], segments: Sequence[str]) -> int:
+    """A folder above the step tells the time too if it repeats it, or says only that: epoch3, unlike lr3_epochs20."""
+    last = columns[timed[-1]]
+    depth = last.depth
+    for upper in range(depth - 1, -1, -1):
+        own = [column for column in columns if column.depth == upper]
+        only_time = all(word in _PLAIN or _LABELS.get(word) in ("step", "epoch") for word in words(segments[upper]))
+        if len(own) == 1 and only_time and own[0].label in ("step", "epoch") and own[0].label != last.label:
+            depth = upper
+        if len(set(last.values)) > 1 and any(column.values == last.values for column in own):
+            depth = upper
+    return depth

@@ -1,0 +1,86 @@
+"""A checkpoint on the disk. It is opened only when the memo cannot answer."""
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ckptbuild import formats
+from ckptbuild.errors import BadFile
+from ckptbuild.runs import trainers
+from ckptbuild.runs.trainers.base import Facts, Trainer
+from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.memo import Memo
+
+if TYPE_CHECKING:
+    from ckptbuild.tensors.checkpoint import Checkpoint
+
+T = TypeVar("T")
+
+
+class Save:
+    __slots__ = ("damage", "entry", "known", "memo", "opened")
+
+    def __init__(self, entry: Entry, memo: Memo) -> None:
+        self.entry = entry
+        self.memo = memo
+        self.opened: Checkpoint | None = None
+        self.known: Facts | None = None
+        self.damage: BadFile | None = None  # so that a damaged file is parsed once
+
+    def open(self) -> "Checkpoint":
+        self.opened = self.opened or formats.read(self.entry)
+        return self.opened
+
+    def recall(self, topic: str, compute: Callable[["Checkpoint"], T], *, hold: bool = False) -> T:
+        """Something derived from the checkpoint. `hold` keeps it open, for one that is likely to be read."""
+        key = f"{topic} {self.entry.path}"
+        value: T | None = self.memo.get(key, self.entry.seen)
+        if value is None:
+            value = compute(self.open() if hold or self.opened else formats.read(self.entry))
+            self.memo.put(key, value, self.entry.seen)
+        return value
+
+    def facts(self, *, hold: bool = False) -> Facts:
+        """Raises `BadFile` if it is damaged, and `Unfinished` if it may only be incomplete."""
+        if self.damage:
+            raise copy.copy(self.damage)
+        if self.known is None:
+            try:
+                trainers.check_finished(self.entry.afresh())
+                self.known = Facts(**self.recall("facts", self._describe, hold=hold))
+            except BadFile as error:
+                self.damage = copy.copy(error)  # without its traceback, which holds all that was parsed
+                raise
+        return self.known
+
+    def _describe(self, checkpoint: "Checkpoint") -> dict[str, Any]:
+        return trainers.describe(checkpoint, self.entry)._asdict()
+
+    def fault(self, *, hold: bool = False) -> BadFile | None:
+        try:
+            self.facts(hold=hold)
+        except BadFile as error:
+            return error
+        return None
+
+    def stored(self) -> Facts:
+        """Its facts, or none where it cannot be read."""
+        return Facts() if self.fault() else self.facts()
+
+    @property
+    def trainer(self) -> Trainer:
+        return trainers.named(self.stored().trainer)
+
+    def has_weights_of(self, other: "Save") -> bool:
+        def is_equal(measure: str) -> bool:
+            def compute(checkpoint: "Checkpoint") -> str:
+                from ckptbuild.runs import stored
+
+                return stored.sample(checkpoint) if measure == "sample" else stored.weights_digest(checkpoint)
+
+            return self.recall(measure, compute) == other.recall(measure, compute)
+
+        try:
+            return not (self.fault() or other.fault()) and is_equal("sample") and is_equal("weights")
+        except BadFile:
+            return False

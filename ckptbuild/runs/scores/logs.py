@@ -1,0 +1,135 @@
+"""A run's logs, tables and TensorBoard's alike, as named series of scores."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from ckptbuild.errors import BadFile
+from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.memo import Memo
+
+_DEPTH, _MOST_LOOKS = 4, 3000
+# A folder of this name holds only a run's checkpoints, so the run's logs may lie beside it.
+_CHECKPOINTS = re.compile(r"(saved?_?)?(checkpoint|ckpt|model|weight|save|snapshot)s?", re.IGNORECASE)
+
+
+class Log:
+    """One metric in one table, or in one folder of event files."""
+
+    def __init__(self, entry: Entry, name: str, rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> None:
+        self.path, self.label = entry.path, entry.label
+        self.name = name  # TensorBoard's has the folders below the one that was searched
+        self.rows = rows  # in the order of writing, each with a score and any of file, step and epoch
+        self.columns = columns  # none for TensorBoard's
+        self.first_epoch: float | None = None  # of the whole table
+        self._at: dict[str, dict[Any, dict[str, Any]]] = {}
+
+    @cached_property
+    def clocks(self) -> set[str]:
+        return {clock for clock in ("step", "epoch") if self.at(clock)}
+
+    def at(self, column: str) -> dict[Any, dict[str, Any]]:
+        """The rows by their value in a column. A resumed run logs again, and the later row counts."""
+        if column not in self._at:
+            self._at[column] = {row[column]: row for row in self.rows if column in row}
+        return self._at[column]
+
+
+class Logs:
+    """What some tables, event files and folders of event files hold."""
+
+    def __init__(self, memo: Memo, places: Sequence[Entry]) -> None:
+        self.memo = memo
+        self.tables: list[Entry] = []
+        self.events: dict[str, tuple[Entry, str, list[Entry]]] = {}  # by path: a folder, its name, and its files
+        for place in places:
+            if place.is_folder():
+                for folder, name, files in _event_folders(place):
+                    self.events.setdefault(folder.path, (folder, name, files))
+            elif "tfevents" in place.name:
+                self.events.setdefault(place.parent.path, (place.parent, "", []))[2].append(place)
+            elif place.exists():
+                self.tables.append(place)
+
+    def columns(self, table: Entry) -> list[str]:
+        def read(entry: Entry) -> list[str]:
+            from ckptbuild.runs.scores import tables
+
+            return tables.columns(entry)
+
+        return self.memo.recall("columns", table, read)
+
+    def _tags(self, file: Entry) -> list[str]:
+        return self.memo.recall("tags", file, lambda entry: list(self._scalars(entry)))
+
+    def _scalars(self, file: Entry) -> dict[str, list[list[Any]]]:
+        from ckptbuild.runs.scores import tensorboard
+
+        key = f"scalars {file.path}"  # for this build only, since it may be large
+        scalars: dict[str, list[list[Any]]] | None = self.memo.get(key, file.seen)
+        if scalars is None:
+            scalars = tensorboard.read(file)
+            self.memo.recent[key] = scalars, dict(file.seen)
+        return scalars
+
+    def names(self) -> list[str]:
+        tags = (f"{name}{tag}" for _, name, files in self.events.values() for file in files for tag in self._tags(file))
+        return list(dict.fromkeys([*(column for table in self.tables for column in self.columns(table)), *tags]))
+
+    def named(self, metric: str) -> Iterator[Log]:
+        """Each series of this name. The folders in a tag's name may be left out, from the outermost."""
+        for table in self.tables:
+            columns = self.columns(table)
+            alike = [metric] if metric in columns else [name for name in columns if _normal(name) == _normal(metric)]
+            if len(alike) > 1:
+                raise BadFile(f"{table}: '{metric}' could be either '{alike[0]}' or '{alike[1]}'; give the exact name")
+            if alike:
+                log = Log(table, alike[0], self._rows(table, alike[0]), columns)
+                if "epoch" in log.clocks:
+                    every = self._rows(table, "loss") if "loss" in columns else log.rows
+                    log.first_epoch = min(row["epoch"] for row in (*every, *log.rows) if "epoch" in row)
+                yield log
+        for folder, name, files in self.events.values():
+            wanted = {f"{outer}{metric}".removeprefix(name) for outer in ("", name, *_outer(name)) if f"{outer}{metric}".startswith(name)}
+            for tag in wanted:
+                points = [point for file in files if tag in self._tags(file) for point in self._points(file, tag)]
+                if points:
+                    rows = [{"step": step, "score": score} for step, score, _ in sorted(points, key=lambda point: point[2])]
+                    yield Log(folder, name + tag, rows)
+
+    def _rows(self, table: Entry, column: str) -> list[dict[str, Any]]:
+        def read(entry: Entry) -> list[Any]:
+            from ckptbuild.runs.scores import tables
+
+            return tables.read(entry, column)
+
+        return self.memo.recall(f"column {column}", table, read)
+
+    def _points(self, file: Entry, tag: str) -> list[list[Any]]:
+        return self.memo.recall(f"tag {tag}", file, lambda entry: self._scalars(entry).get(tag, []))
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"\s+", "_", name.strip().lower())
+
+
+def _outer(name: str) -> list[str]:
+    return [name[: found.end()] for found in re.finditer("/", name)]
+
+
+def _event_folders(top: Entry) -> Iterator[tuple[Entry, str, list[Entry]]]:
+    pending, looks = [(top.afresh(), "")], 0
+    while pending and looks < _MOST_LOOKS:
+        folder, name = pending.pop(0)
+        every = [inner for inner in folder.names() if not inner.startswith(".")]
+        if files := [(folder / inner).afresh() for inner in every if "tfevents" in inner]:
+            yield folder, name, files
+        for inner in every if name.count("/") < _DEPTH else ():
+            if not re.search(r"\.[A-Za-z]\w{0,10}$", inner) and (looks := looks + 1) and (folder / inner).is_folder():
+                pending.append(((folder / inner).afresh(), f"{name}{inner}/"))
+
+
+def around(folder: Entry) -> Entry:
+    """The folder of a run, given that of its checkpoints."""
+    return folder.parent if _CHECKPOINTS.fullmatch(folder.name) else folder

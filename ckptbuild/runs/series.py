@@ -1,0 +1,259 @@
+"""Sorts what a source's paths stand for into runs, without repeats, bystanders and saves that are still in progress."""
+
+import os
+from collections.abc import Sequence
+from itertools import combinations, pairwise
+from typing import Literal, NamedTuple
+
+from ckptbuild import formats
+from ckptbuild.errors import TooFew, Unfinished, listing
+from ckptbuild.progress import notice
+from ckptbuild.runs import names, order
+from ckptbuild.runs.find import Finder, Found, stamp_of
+from ckptbuild.runs.member import LeftOut, Member, Run
+from ckptbuild.runs.names import Name
+from ckptbuild.runs.save import Save
+from ckptbuild.runs.source import Ambiguous, Source
+from ckptbuild.storage.entries import Entry
+
+# What the caller does with the members: takes them by their order, combines or ranks them, or only lists them.
+Use = Literal["ordered", "combined", "listed"]
+
+
+class Listing(NamedTuple):
+    runs: list[list[Member]]
+    left_out: list[LeftOut]
+    named: dict[Save, Name]
+
+    def path_of(self, members: Sequence[Member]) -> str | list[str]:
+        """What a source must say to stand for this run alone."""
+        return order.path_of([member.save for member in members], self.named, members[0].run)
+
+
+def members(finder: Finder, source: Source, use: Use, *, whole: bool = False) -> list[Member]:
+    """Oldest first. The paths of a list keep their written order."""
+    every = [finder.find(path, whole=whole) for path in source.paths]
+    outright = [(path, found.saves[0]) for path, found in zip(source.paths, every, strict=True) if found.kind == "outright"]
+    listed = _outright(source, outright)
+    if source.globbed and len(listed) == len(every):
+        return _unglobbed(source, listed, use)
+    result: list[Member] = []
+    for path, found in zip(source.paths, every, strict=True):
+        result += [listed.pop(0)] if found.kind == "outright" else _usable(arrange(source, path, found), found, use)
+    return result
+
+
+def arrange(source: Source, path: str, found: Found) -> Listing:
+    left_out: list[LeftOut] = []
+    saves = _with_weights(found.saves, left_out)
+    named = _without_repeats(_named(saves, found.top), left_out)
+    runs = []
+    for identity, own in _split(named, source).items():
+        run = order.place(own, Run(source, path, found.top, (found.top.path, identity)))
+        runs.append(_finished(run, own, left_out))
+    runs = [run for run in runs if run]
+    for trainer in {run[-1].save.trainer for run in runs}:
+        runs = trainer.live(runs, left_out)
+    return Listing(runs, left_out, named)
+
+
+def _named(saves: Sequence[Save], top: Entry) -> dict[Save, Name]:
+    """A folder such as step-500 has the step of all that is in it."""
+    texts = [save.entry.path[len(top.path) + 1 :].replace(os.sep, "/") or save.entry.name for save in saves]
+    if len(texts) == 1 and names.is_step_folder(top.name) and not any(map(str.isdigit, texts[0].replace(".h5", ""))):
+        texts = [f"{top.name}/{texts[0]}"]
+    return dict(zip(saves, names.parse(texts), strict=True))
+
+
+def _split(named: dict[Save, Name], source: Source) -> dict[object, dict[Save, Name]]:
+    """Each series by its identity. A file with no number of its own goes with the only series around it."""
+    groups: dict[object, dict[Save, Name]] = {}
+    rest: dict[Save, Name] = {}
+    for save, name in named.items():
+        scheme = name.scheme
+        if scheme.clocks and not scheme.alias and (scheme.labelled or not scheme.alone):
+            groups.setdefault(name.series if not source.step else (name.folder,), {})[save] = name
+        else:
+            rest[save] = name
+    folders = {key: next(iter(group.values())).folder for key, group in groups.items()}
+    for save, name in rest.items():
+        around = [key for key, folder in folders.items() if _is_around(name, folder)]
+        around = [key for key in around if key == name.series] or around
+        if len(around) != 1 and name.scheme.clocks and not name.scheme.labelled and name.scheme.alone and len(named) > 1:
+            name = name._replace(scheme=name.scheme._replace(clocks={}, identity=tuple(name.scheme.clocks.values())))
+        elif around and name.scheme.alone and not name.scheme.labelled and name.series != around[0] and not name.scheme.alias:
+            name = name._replace(scheme=name.scheme._replace(clocks={}))
+        own = (name.folder,) if source.step else name.series
+        groups.setdefault(around[0] if len(around) == 1 else own, {})[save] = name
+    return groups
+
+
+def _is_around(name: Name, folder: str) -> bool:
+    """Whether it lies beside a series or above it, or below it in a folder such as best/."""
+    below = not folder or f"{name.folder}/".startswith(f"{folder}/")
+    return f"{folder}/".startswith(f"{name.folder}/") or not name.folder or (below and not name.scheme.clocks)
+
+
+def _finished(run: list[Member], named: dict[Save, Name], left_out: list[LeftOut]) -> list[Member]:
+    """Without a newest that is still being written, and without the second of two equal saves at one step."""
+    unplaced = [member for member in run if member.aside or member.step is None]
+    gone = {m.save: LeftOut(m.save, "unfinished", why) for m in (*unplaced, run[-1]) if (why := _unfinished(m.save, m is run[-1]))}
+    for first, second in pairwise(run):
+        if first.tie and first.tie is second.tie and second.save.has_weights_of(first.save):
+            repeat = first if named[first.save].scheme.alias else second
+            gone[repeat.save] = LeftOut(repeat.save, "repeat")
+    left_out += gone.values()
+    if any(one.state == "repeat" for one in gone.values()) or (gone and run[-1].doubt):
+        return order.place({save: name for save, name in named.items() if save not in gone}, run[0].run)
+    return [member for member in run if member.save not in gone] if gone else run
+
+
+def _unfinished(save: Save, newest: bool) -> str:
+    entry, fault = save.entry, save.fault(hold=newest)
+    # What is not recognised yet, among peers that are, has only just been begun.
+    begun = fault is not None and (entry.open().size < 64 if entry.is_file() else not _holds_weights(save))
+    if isinstance(fault, Unfinished) or (begun and not formats.identify(entry)):
+        fact = str(fault).removeprefix(f"{entry}: ").split(";")[0]
+        return f"which seems to be still being written ({fact})"
+    return ""
+
+
+def _holds_weights(save: Save) -> bool:
+    return any(formats.identify(file) for file in save.entry.afresh().files().values())
+
+
+def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
+    """The members of a folder or a glob, if it is clear what they are."""
+    for one in found.left_out:
+        if one.reason:
+            notice(f"left out {one.save.entry}, {one.reason}")
+    if not (runs := found.runs):
+        raise TooFew(str(found.left_out[-1].save.fault()))
+    if use == "listed":
+        return [member for run in runs for member in run]
+    series = [run for run in runs if found.named[run[-1].save].scheme.clocks or run[-1].run.clock == "told" or len(run) > 1]
+    if len(runs) > 1 and series and (where.kind == "folder" or use == "ordered"):
+        fact = f"{Entry.at('', runs[0][0].run.path) if where.kind == 'glob' else where.top}: it holds {len(runs)} series of checkpoints"
+        more = "to combine them all, list them or use a glob; or else " * (use != "ordered")
+        raise order.one_of(fact, "series", runs[0][0].run, [found.path_of(run) for run in runs], more)
+    _refuse_parts(found)
+    result = [member for run in runs for member in run]
+    if use == "ordered" and len(result) > 1 and (len(runs) > 1 or not result[-1].run.evidence):
+        labels, run = [member.entry.label for member in result], result[0].run
+        remedy = "list them from oldest to newest, or set 'step' on the source"
+        raise Ambiguous(f"nothing tells the order of {listing(labels)}", remedy, run.source, run.path, [{"path": labels}])
+    return [member for run in runs for member in _with_strangers(found, run)]
+
+
+def _refuse_parts(found: Listing) -> None:
+    """Series that a glob spans must be runs. Two that were saved side by side at the same steps are parts of one."""
+    for first, second in combinations(found.runs, 2) if len(found.runs) < 200 else ():
+        a, b = found.named[first[-1].save], found.named[second[-1].save]
+        differing = set(names.words(a.text)) ^ set(names.words(b.text))
+        beside = a.folder == b.folder and (a.scheme.parts or (a.scheme.clocks and a.scheme.words != b.scheme.words))
+        if (beside or "ema" in differing) and {member.step for member in first} & {member.step for member in second}:
+            fact = f"{first[-1].entry} and {second[-1].entry} seem to be parts of one run, which are never averaged together"
+            more = "if they are whole models of different runs, list them; or else "
+            raise order.one_of(fact, "series", first[0].run, [found.path_of(first), found.path_of(second)], more)
+
+
+def _with_strangers(found: Listing, run: list[Member]) -> list[Member]:
+    """A file with no step is no part of a run. But ft1 and ft2 beside base may be no run at all."""
+    placed = [member for member in run if not member.aside]
+    if not run[-1].run.evidence or len(set(member.step for member in placed)) < len(placed) == len(run) > 1 and not found.named[run[-1].save].scheme.clocks:
+        return [m._replace(run=m.run._replace(identity=m.entry.path, proven=False)) for m in run]
+    strangers = [member for member in run if member.aside and not found.named[member.save].scheme.alias]
+    if not strangers or (run[-1].run.proven and len(placed) > 1):
+        return run
+    fact = f"{strangers[0].entry} has no step, and may or may not belong with {listing(m.entry.label for m in placed)}"
+    changes = [{"path": found.path_of(placed)}, {"path": [member.entry.label for member in run]}]
+    doubt = Ambiguous(fact, "say which are meant", run[0].source, run[0].run.path, changes)
+    return [member._replace(tie=doubt) if member in strangers else member for member in run]
+
+
+def _outright(source: Source, listed: Sequence[tuple[str, Save]]) -> list[Member]:
+    """Those that a list names one by one, in its order. None is left out, and a bare number is a step only among peers."""
+    if not listed:
+        return []
+    saves = [save for _, save in listed]
+    shared = os.path.commonprefix([os.path.dirname(save.entry.path) + os.sep for save in saves])  # noqa: RUF071
+    top = Entry(shared.rpartition(os.sep)[0])
+    named, placed = _named(saves, top), {}
+    groups: dict[object, dict[Save, Name]] = {}
+    for save, name in named.items():
+        if not name.scheme.labelled and name.scheme.alone and not save.entry.name.partition(".")[0].isdecimal():
+            name = name._replace(scheme=name.scheme._replace(clocks={}))
+        groups.setdefault(name.series if name.scheme.clocks else save, {})[save] = name
+    for identity, own in groups.items():
+        placed |= {member.save: member for member in order.place(own, Run(source, "", top, identity))}
+    result = []
+    for path, save in listed:
+        member = placed[save]
+        run = member.run._replace(path=path, top=save.entry.afresh().parent, proven=member.run.proven and not member.tie)
+        result.append(Member(save, run, member.step, member.epoch, member.number))
+    return result
+
+
+def _unglobbed(source: Source, given: list[Member], use: Use) -> list[Member]:
+    """Undo what a shell's `run/*` does to a run: step 10 before step 2, and `last.ckpt` beside what it repeats."""
+    folders = [os.path.dirname(member.entry.path) + os.sep for member in given]
+    top = Entry.at(os.getcwd(), os.path.commonprefix(folders).rpartition(os.sep)[0] or os.sep)  # noqa: RUF071
+    where = Found([member.save for member in given], top, "glob")
+    found = arrange(source._replace(paths=[top.label]), top.label, where)
+    if extra := [one.save for one in found.left_out if one.state in ("repeat", "no weights")]:
+        notice(f"left out, as repeats or as having no weights: {listing(save.entry.label for save in extra)}")
+    kept = [member for member in given if member.save not in extra]
+    places = {member.save: place for place, member in enumerate(kept)}
+    shuffled = any(places[a.save] > places[b.save] and not a.aside for run in found.runs for a, b in pairwise(run) if a.run.evidence and found.named[a.save].scheme is found.named[b.save].scheme)
+    # Two paths may be in alphabetical order by chance.
+    if len(kept) == 2 and (not shuffled or len(set(folders)) > 1):
+        return kept
+    if not shuffled:
+        if any(len(run) > 1 for run in found.runs):
+            _refuse_parts(found)
+        return kept
+    notice("the paths are in alphabetical order, and are taken in the order of their steps")
+    return _usable(found, where, use)
+
+
+def _with_weights(saves: list[Save], left_out: list[LeftOut]) -> list[Save]:
+    """Trainers put optimizer and RNG state in files of their own, beside the weights."""
+    kinds = {save: names.family(save.entry.label) for save in saves}
+    samples = {kind: save for save, kind in reversed(kinds.items())}
+    empty = {kind for kind, save in samples.items() if len(samples) > 1 and not save.fault() and not save.facts().weights}
+    if not empty or len(empty) == len(samples):
+        return saves
+    left_out += (LeftOut(save, "no weights") for save in saves if kinds[save] in empty)
+    return [save for save in saves if kinds[save] not in empty]
+
+
+def _without_repeats(named: dict[Save, Name], left_out: list[LeftOut]) -> dict[Save, Name]:
+    """Links, and copies such as `last.ckpt`, give way to the numbered file."""
+    aliases = [save for save, name in named.items() if name.scheme.alias or not name.scheme.clocks]
+    later = dict.fromkeys(sorted(aliases, key=lambda save: not named[save].scheme.clocks))
+    kept: dict[object, Save] = {}
+    for save in (*(save for save in named if save not in later), *later):
+        stamp = stamp_of(save.entry)
+        identity = stamp if stamp and stamp.ctime else save
+        if identity in kept:
+            if save not in later and os.path.islink(kept[identity].entry.path):
+                kept[identity] = save
+        elif not (save in later and _is_copy(save, list(kept.values()), named)):
+            kept[identity] = save
+    if len(kept) == len(named):
+        return named
+    own = set(kept.values())
+    left_out += (LeftOut(save, "repeat") for save in named if save not in own)
+    return {save: name for save, name in named.items() if save in own}
+
+
+def _is_copy(save: Save, others: Sequence[Save], named: dict[Save, Name]) -> bool:
+    """best_epoch3.pt is no copy of best_epoch2.pt, and two models with plain names are both meant."""
+    folder, scheme = os.path.dirname(save.entry.path) + os.sep, named[save].scheme
+    for other in reversed(others):
+        theirs = named[other].scheme
+        if other.entry.path.startswith(folder) or named[save].folder.startswith(named[other].folder):
+            if (theirs is not scheme or not scheme.clocks) and (scheme.alias or theirs.clocks):
+                if save.stored().step in (None, other.stored().step) and save.has_weights_of(other):
+                    return True
+    return False

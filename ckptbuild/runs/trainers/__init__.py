@@ -1,0 +1,49 @@
+"""A module for each trainer, which recognises its checkpoints by positive evidence, and gives their clock and scores."""
+
+from typing import TYPE_CHECKING
+
+from ckptbuild.runs.trainers import accelerate, diffusers, huggingface, keras, lightning, orbax, speechbrain, tensorflow, ultralytics
+from ckptbuild.runs.trainers.base import Facts, Trainer
+from ckptbuild.storage.entries import Entry
+
+if TYPE_CHECKING:
+    from ckptbuild.tensors.checkpoint import Checkpoint
+
+# In the order in which they are asked. The last takes any checkpoint.
+TRAINERS = (
+    lightning.Lightning(),
+    ultralytics.Ultralytics(),
+    huggingface.HuggingFace(),
+    diffusers.Diffusers(),
+    accelerate.Accelerate(),
+    speechbrain.SpeechBrain(),
+    orbax.Orbax(),
+    tensorflow.Manager(),
+    keras.Keras(),
+    Trainer(),
+)
+_BY_NAME = {trainer.name: trainer for trainer in TRAINERS}
+
+
+def named(name: str) -> Trainer:
+    return _BY_NAME[name]
+
+
+def describe(checkpoint: "Checkpoint", entry: Entry) -> Facts:
+    trainer = next(trainer for trainer in TRAINERS if trainer.recognise(checkpoint, entry))
+    return trainer.describe(checkpoint, entry)._replace(
+        format=checkpoint.format,
+        written_as=checkpoint.written_as or checkpoint.format,
+        suffix=checkpoint.suffix,
+        weights=any(item.tensor.dtype.kind not in ("int", "bool") for item in checkpoint.weights().values()),
+        trainer=trainer.name,
+    )
+
+
+def is_save_folder(folder: Entry) -> bool:
+    return any(trainer.is_save_folder(folder.afresh()) for trainer in TRAINERS)
+
+
+def check_finished(entry: Entry) -> None:
+    for trainer in TRAINERS:
+        trainer.check_finished(entry)

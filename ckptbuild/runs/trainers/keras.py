@@ -1,0 +1,42 @@
+"""Keras's `model.fit`. Its file names count epochs from 1, and its CSVLogger and TensorBoard callback from 0."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ckptbuild.runs.trainers.base import Trainer
+from ckptbuild.storage.entries import Entry
+
+if TYPE_CHECKING:
+    from ckptbuild.runs.member import Member
+    from ckptbuild.runs.scores.logs import Log
+    from ckptbuild.tensors.checkpoint import Checkpoint
+
+
+def _is_csv_logger(columns: Sequence[str]) -> bool:
+    """It sorts its columns by code point, and appends the `val_` ones if the first epoch had none."""
+    rest = list(columns[1:])
+    appended = sorted(rest, key=lambda name: (name.startswith("val_"), name))
+    return list(columns[:1]) == ["epoch"] and "loss" in rest and rest in (sorted(rest), appended)
+
+
+class Keras(Trainer):
+    name, evidence = "Keras", "its own file formats"
+
+    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
+        graph = checkpoint.items if checkpoint.format in ("tf_checkpoint", "saved_model") else ()
+        return checkpoint.format == "keras" or any(key.startswith(("layer_with_weights-", "_operations/")) for key in graph)
+
+    def spellings(self, metric: str) -> Sequence[str]:
+        folder = "validation" if metric.startswith("val_") else "train"
+        return [metric, f"{folder}/epoch_{metric.removeprefix('val_')}"]
+
+    def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
+        epoch = member.number if member.epoch is None else member.epoch
+        if member.run.clock == "told" and member.epoch is None:
+            epoch = member.step
+        if not epoch:
+            return None
+        if not log.columns:  # TensorBoard's
+            return ("step", epoch - 1) if log.name.rpartition("/")[2].startswith("epoch_") else None
+        # A table of the user's own may have the logger's columns too, but then it starts at 1.
+        return ("epoch", epoch - 1) if _is_csv_logger(log.columns) and log.first_epoch != 1 else None

@@ -1,0 +1,157 @@
+"""Lightning: `version_N/checkpoints/`, with the log beside that folder. Each resume opens a new version.
+
+Its loggers count batches, and `global_step` counts the steps of all optimizers together.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ckptbuild.errors import Error
+from ckptbuild.runs.trainers.base import Facts, Trainer, finite
+from ckptbuild.storage import digests
+from ckptbuild.storage.entries import Entry
+
+if TYPE_CHECKING:
+    from ckptbuild.runs.member import LeftOut, Member
+    from ckptbuild.runs.scores.logs import Log
+    from ckptbuild.tensors.checkpoint import Checkpoint
+
+_TAKEN = re.compile(r"-v(\d+)\.ckpt$")  # on a name that an earlier save had
+
+
+class Lightning(Trainer):
+    name, evidence = "Lightning", "a stored pytorch-lightning_version"
+
+    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
+        return "pytorch-lightning_version" in checkpoint.values
+
+    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
+        from ckptbuild.runs.stored import lookup, number, numbers, whole
+
+        facts, values = super().describe(checkpoint, entry), checkpoint.values
+        metrics, lagging, branch = {}, False, set()
+        for key, monitor, kept in _monitored(values):  # `current_score` can be another checkpoint's
+            for name, score in kept.items():
+                if entry.path.replace("\\", "/").endswith(name) and (found := number(score)) is not None:
+                    metrics[monitor], branch = found, branch | kept.keys()
+                    lagging |= re.search(r"'every_n_train_steps': [1-9]|'train_time_interval': d", key) is not None
+        loop = lookup(values, "loops.fit_loop")
+        batches = whole(lookup(loop, "epoch_loop.state_dict._batches_that_stepped"))
+        ended = lookup(loop, "epoch_progress.total.processed") == lookup(loop, "epoch_progress.total.started")
+        # The count goes up after a batch's callbacks and validation, and before the epoch's end.
+        logged_at = batches - ended if batches is not None else None if facts.step is None else facts.step - 1
+        settings = values.get("hyper_parameters")
+        settings = digests.of_value(sorted(numbers(settings)) if isinstance(settings, Mapping) else [])
+        own = {name: score for name, score in facts.metrics.items() if not name.startswith("hyper_parameters.")}
+        more = {"logged_at": logged_at, "settings": settings, "branch": sorted(branch)}
+        return facts._replace(metrics=own | finite(metrics), lagging=lagging, more=more)
+
+    def logs(self, member: "Member") -> Sequence[Entry] | None:
+        return None if (version := _version(member)) is None else [version / "metrics.csv", version]
+
+    def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
+        """A table of the user's own has no `epoch` beside its `step`, or has the checkpoints' steps."""
+        step = member.save.stored().more.get("logged_at")
+        own = not log.columns or (log.clocks == {"step", "epoch"} and os.path.basename(log.label) == "metrics.csv")
+        fits = log.clocks == {"step", "epoch"} and step in log.at("step") and member.step not in log.at("step")
+        return ("step", step) if step is not None and (own or fits) else None
+
+    def live(self, runs: "list[list[Member]]", left_out: "list[LeftOut]") -> "list[list[Member]]":
+        result: list[list[Member]] = []
+        for run in sorted(runs, key=lambda run: _version_number(run[-1])):
+            run = _latest_branch(run, left_out) if run[-1].save.trainer is self else run
+            forks = [(index, fork) for index, old in enumerate(result) if (fork := _fork(old, run)) is not None]
+            if len(forks) == 1:
+                result[forks[0][0]] = _resumed(result[forks[0][0]], run, forks[0][1], left_out)
+            else:
+                result.append(run)
+        return result
+
+
+def _monitored(values: Mapping[Any, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each ModelCheckpoint's settings, its metric, and the scores of the files that it keeps, by the end of their paths."""
+    callbacks = values.get("callbacks")
+    for key, state in callbacks.items() if isinstance(callbacks, dict) else ():
+        if isinstance(state, dict) and isinstance(state.get("monitor"), str) and isinstance(state.get("best_k_models"), dict):
+            folder = str(state.get("dirpath")).replace("\\", "/")
+            kept = {str(path).replace("\\", "/"): score for path, score in state["best_k_models"].items()}
+            ends = {path: path.removeprefix(folder) if path.startswith(folder) else f"/{os.path.basename(path)}" for path in kept}
+            yield str(key), state["monitor"], {ends[path]: score for path, score in kept.items()}
+
+
+def _version(member: "Member") -> Entry | None:
+    """The folder of its log. A `/` in a metric's name makes folders inside `checkpoints`."""
+    folder = member.entry.afresh()
+    for _ in range(3):
+        if (folder := folder.parent).name == "checkpoints":
+            return folder.parent
+    return None
+
+
+def _version_number(member: "Member") -> int:
+    found = re.search(r"version_(\d+)[/\\]checkpoints", member.entry.path)
+    return int(found[1]) if found else -1
+
+
+def _logged_steps(member: "Member") -> list[int]:
+    from ckptbuild.runs.scores import logs
+
+    with suppress(Error):
+        for log in logs.Logs(member.save.memo, Lightning().logs(member) or []).named("epoch"):
+            return sorted(int(step) for step in log.at("step"))
+    return []
+
+
+def _fork(old: "list[Member]", new: "list[Member]") -> int | None:
+    """The first step that a version logged, if it went on from another. It has its settings, and its log starts late."""
+    parent, child = old[-1], new[-1]
+    if not 0 <= _version_number(parent) < _version_number(child):
+        return None
+    if parent.save.stored().more.get("settings") != child.save.stored().more.get("settings"):
+        return None
+    before, after = _logged_steps(next(member for member in old if not member.aside)), _logged_steps(child)
+    late = before and after and after[0] > before[0] and (after[0] in before or after[0] > before[-1])
+    return after[0] if late else None
+
+
+def _resumed(old: "list[Member]", new: "list[Member]", fork: int, left_out: "list[LeftOut]") -> "list[Member]":
+    from ckptbuild.runs.member import LeftOut
+
+    first = min([fork, *(m.save.stored().more.get("logged_at") or fork for m in new)])
+    live = [m for m in old if not m.aside and (m.save.stored().more.get("logged_at") or 0) < first]
+    reason = f"which the resumed run in {_version(new[-1])} abandoned"
+    left_out += (LeftOut(member.save, "abandoned", reason) for member in old if member not in live)
+    # Only elimination says which version it went on from, so the weights are still asked whether they share an origin.
+    run = new[-1].run._replace(identity=old[-1].run.identity, proven=False)
+    return [member._replace(run=run) for member in sorted([*live, *new], key=lambda member: not member.aside)]
+
+
+def _latest_branch(run: "list[Member]", left_out: "list[LeftOut]") -> "list[Member]":
+    """In one folder, a save whose name was taken is the later. What follows it lists it among the files that it keeps."""
+    from ckptbuild.runs.member import LeftOut
+    from ckptbuild.runs.source import Ambiguous
+
+    placed = [member for member in run if not member.aside]
+    turns = {m.save: int(found[1]) if (found := _TAKEN.search(m.entry.name)) and "last" not in m.entry.name else 0 for m in placed}
+    again = [member for member in placed if turns[member.save] == max(turns.values()) > 0]
+    if not again or not all(member.tie for member in again[:1]):
+        return run
+    start, end = again[0].step or 0, again[-1].step or 0
+    old = [m for m in placed if m not in again and start <= (m.step or 0) <= end and m.tie]
+    unsure = []
+    for member in (m for m in placed if m not in again and m not in old and (m.step or 0) > start):
+        branch = member.save.stored().more.get("branch", [])
+        if any(one.entry.path.endswith(name) for name in branch for one in old):
+            old.append(member)
+        elif not any(_TAKEN.search(name) for name in branch):
+            unsure.append(member)
+    left_out += (LeftOut(member.save, "abandoned", f"which the run abandoned before it saved {again[0].entry}") for member in old)
+    live, doubt = [member for member in run if member not in old], None
+    if unsure:
+        fact = f"{unsure[0].entry} may be from before or after the run went back and saved {again[0].entry}"
+        lists = [[m.entry.label for m in live if not m.aside and (both or m not in unsure)] for both in (True, False)]
+        doubt = Ambiguous(fact, "list the checkpoints", run[0].source, run[0].run.path, [{"path": paths} for paths in lists])
+    return [member._replace(tie=None, doubt=doubt) for member in live]

@@ -1,0 +1,45 @@
+"""SpeechBrain's Checkpointer: `CKPT+<local time>/`, with a file for each object and the scores in `CKPT.yaml`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ckptbuild.errors import Unfinished
+from ckptbuild.runs.trainers.base import Facts, Trainer, beside
+from ckptbuild.storage.entries import Entry
+
+if TYPE_CHECKING:
+    from ckptbuild.tensors.checkpoint import Checkpoint
+
+_META = "CKPT.yaml"
+
+
+def _mapping(file: Entry | None) -> dict[Any, Any]:
+    import yaml
+
+    try:
+        # As text, since a recipe's scores may carry the tags of NumPy's types.
+        found = yaml.load(file.read(), yaml.BaseLoader) if file else {}
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Unfinished(f"{file}: not whole YAML; copy it again, or leave it out") from error
+    return found if isinstance(found, dict) else {}
+
+
+class SpeechBrain(Trainer):
+    name, evidence = "SpeechBrain", _META
+
+    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
+        return beside(entry, _META) is not None
+
+    def is_save_folder(self, folder: Entry) -> bool:
+        return folder.name.startswith("CKPT+")
+
+    def values(self, checkpoint: "Checkpoint", entry: Entry) -> Mapping[Any, Any]:
+        """The Brain's own `step` starts again with each epoch."""
+        brain = _mapping(beside(entry, "brain.ckpt"))
+        return _mapping(beside(entry, _META)) | {"global_step": brain.get("optimizer_step")}
+
+    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
+        facts = super().describe(checkpoint, entry)
+        time = facts.metrics.get("unixtime")
+        metrics = {name: score for name, score in facts.metrics.items() if name not in ("unixtime", "global_step")}
+        return facts._replace(counter=None if time is None else round(time * 1e6), metrics=metrics, names_tell_time=time is None)
