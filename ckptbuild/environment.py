@@ -32,6 +32,10 @@ def paired(value: Any, typed: Any) -> Any:
     return filled
 
 
+def typed(text: str) -> str:
+    return text.typed if isinstance(text, Filled) else text
+
+
 def names(typed: str) -> list[str]:
     return _REFERENCE.findall(typed) if "${" in typed else []
 

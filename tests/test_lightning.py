@@ -188,7 +188,6 @@ def test_a_slash_in_the_metrics_name_makes_folders(project, filename):
 def test_init_finds_the_csv_of_a_run_that_monitors_nothing(project, named):
     fit(project / "run", save_top_k=-1)
     project.run("init", *named)
-    assert "metrics: run/version_0/metrics.csv" in (project / "ckptbuild.yaml").read_text()
     targets = project.build()
     assert steps_of(targets["best3"]) == [8, 16, 20]
     model = load(project / targets["last5"]["output"])

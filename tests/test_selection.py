@@ -112,11 +112,11 @@ def test_a_repeat_counts_once(project, repeat, name):
     assert tiny.steps(chosen(project)) == [1, 2, 6]
 
 
-def test_a_file_with_no_place_is_left_out_only_where_order_matters(project):
+@pytest.mark.parametrize("keys", ["", "method: ema"])
+def test_a_file_with_no_step_is_no_part_of_a_run(project, keys):
     tiny.save_run(project, [1, 2])
     tiny.save(project, "run/final.safetensors", 6)
-    assert len(chosen(project)["inputs"]) == 3
-    target = chosen(project, "method: ema")
+    target = chosen(project, keys)
     assert tiny.steps(target) == [1, 2]
     assert target["notices"] == ["left out, having no step: run/final.safetensors"]
 
@@ -126,7 +126,7 @@ def test_equal_steps_of_several_runs_suit_only_a_mean(project):
         tiny.save_run(project, [1, 2], f"runs/{seed}/step-{{}}.safetensors")
     assert len(chosen(project, source="'runs/**/*.safetensors'")["inputs"]) == 4
     declare(project, "last: 2", "runs")
-    assert "are both at step 1" in project.failure()
+    assert "it holds 2 series of checkpoints" in project.failure()
 
 
 def test_a_list_keeps_its_order_and_loses_nothing(project):

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptbuild.api.runs import Run
+from ckptbuild.api.runs import Inspection
 from ckptbuild.api.scoring import is_score
 from ckptbuild.rules.base import listed
-from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member
 from ckptbuild.storage import entries
 from ckptbuild.tensors import names, pipeline
@@ -42,20 +41,22 @@ class CheckpointFile(Mapping[str, "NDArray[Any]"]):
     """
 
     def __init__(self, member: Member, keys: Sequence[str] = ()) -> None:
-        facts = member.facts(hold=True)
-        checkpoint = names.with_key(member.open(), keys)
+        facts = member.save.facts(hold=True)
+        checkpoint = names.with_key(member.save.open(), keys)
         items = checkpoint.weights() if keys else checkpoint.items
         called = {own: item.name if len(keys) == 1 else names.full_name(item) for own, item in items.items()}
         uses = Counter(called.values())
         self._items = {name if uses[name] == 1 else own: items[own] for own, name in called.items()}
         # A weight that is one number, such as a temperature, is no metric.
-        weights = {names.full_name(item) for item in member.open().weights().values()}
-        metrics = {name: value for name, value in facts["metrics"].items() if name not in weights or is_score(name)}
+        weights = {names.full_name(item) for item in member.save.open().weights().values()}
+        metrics = {name: value for name, value in facts.metrics.items() if name not in weights or is_score(name)}
         self._entry = member.entry
         self.path: str = member.entry.label
-        self.format: str = facts["format"]
-        self.step: int | None = _step(member)
-        self.epoch: int | None = steps.epoch_of(member)
+        self.format: str = facts.format
+        self.step: int | None = (
+            member.step if member.run.clock != "epoch" and facts.counter != member.step else facts.step
+        )
+        self.epoch: int | None = facts.epoch if member.epoch is None else member.epoch
         self.metrics: Mapping[str, float] = MappingProxyType(metrics)
         self.tensors: Mapping[str, TensorInfo] = MappingProxyType({n: info_of(i) for n, i in self._items.items()})
 
@@ -81,14 +82,7 @@ class CheckpointFile(Mapping[str, "NDArray[Any]"]):
 
 def open_checkpoint(path: str | os.PathLike[str], *, key: str | Sequence[str] | None = None) -> CheckpointFile:
     """Open a checkpoint, or the newest of a run. With `key`, it holds the tensors below that dotted path alone."""
-    return CheckpointFile(Run(os.fspath(path)).newest(), listed(key))
-
-
-def _step(member: Member) -> int | None:
-    """With no peers to compare, a bare number in a name is no step: the 50 of resnet50.pt, say."""
-    name = member.entry.name
-    sure = not member.outright or member.basis or steps.has_label(name) or name.partition(".")[0].isdecimal()
-    return member.step if sure and member.basis != "epoch" else None
+    return CheckpointFile(Inspection(os.fspath(path)).newest(), listed(key))
 
 
 def _array(tensor: Tensor, shape: tuple[int, ...]) -> "NDArray[Any]":

@@ -1,65 +1,57 @@
 """A path that the user names outside any manifest, seen as a build would see it. Nothing here writes to disk."""
 
 import os
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ckptbuild.engine.workspace import Home, Project, Workspace
-from ckptbuild.errors import TooFew, Unfinished
+from ckptbuild.errors import Unfinished
 from ckptbuild.manifest import load
-from ckptbuild.runs import order
+from ckptbuild.runs import select, series
 from ckptbuild.runs.find import Finder
-from ckptbuild.runs.member import Member, Source
+from ckptbuild.runs.member import Member
+from ckptbuild.runs.save import Save
+from ckptbuild.runs.source import Source
 from ckptbuild.storage.entries import Entry, refresh
 
-State = Literal["ready", "unfinished", "damaged", "repeat", "no weights"]
 
-
-class Standing(NamedTuple):
-    member: Member
-    state: State
+class Sighting(NamedTuple):
+    save: Save
+    member: Member | None  # none if it was left out
+    state: str  # ready, damaged, no step, unfinished, repeat, no weights or abandoned
     problem: str | None = None
 
 
-class Run(Finder):
-    """A run, a pattern or one checkpoint. What ckptbuild has written from this folder is no part of it."""
+class Inspection:
+    """A run, a pattern or one checkpoint. What ckptbuild has made of it is no part of it."""
 
     def __init__(self, path: str) -> None:
         refresh()
-        root, stem = os.getcwd(), os.path.splitext(load.DEFAULT)[0]
-        workspace = Workspace(Project(Home(root, os.path.join(root, f"{stem}.lock"), stem)))
-        self.entry = Entry.at(root, path)
-        is_own = (lambda entry: False) if workspace.is_own(self.entry) else workspace.is_own
-        super().__init__(root, Source([path]), workspace.memo, is_own)
-        self.found = super().members(path)
-        # With nothing sound to show, the fault is the answer.
-        if not self.is_checkpoint and all(member.fault() for member in self.found):
-            self.found[-1].facts()
-
-    def members(self, path: str) -> list[Member]:
-        return self.found
-
-    @property
-    def is_checkpoint(self) -> bool:
-        return self.found[0].outright
+        self.root, stem = os.getcwd(), os.path.splitext(load.DEFAULT)[0]
+        workspace = Workspace(Project(Home(self.root, os.path.join(self.root, f"{stem}.lock"), stem)))
+        self.entry, self.source = Entry.at(self.root, path), Source([path])
+        self.finder = Finder(self.root, workspace.memo, workspace.is_derived)
+        found = self.finder.find(path)
+        self.is_checkpoint = found.kind == "outright"
+        if all(save.fault() for save in found.saves):  # with nothing sound to show, the fault is the answer
+            found.saves[-1].facts()
+        self.listing = series.arrange(self.source, path, found)
 
     def newest(self) -> Member:
-        member = order.members(self, ordered=True)[-1]
-        member.facts(hold=True)  # which refuses an unfinished one
+        member = select.select(
+            self.root, series.members(self.finder, self.source, "ordered"), {"last": 1}, ordered=True
+        )[0]
+        member.save.facts(hold=True)  # which refuses an unfinished one
         return member
 
-    def standings(self) -> list[Standing]:
-        """All that was found: oldest first those that a selection chooses among, then the rest."""
-        try:
-            kept = dict.fromkeys(order.members(self, ordered=False))
-        except TooFew:
-            kept = {}
-        result = []
-        for member in kept | dict.fromkeys(self.found):
-            if fault := member.fault():
-                unfinished = member not in kept or (isinstance(fault, Unfinished) and member.entry.is_folder())
-                result.append(Standing(member, "unfinished" if unfinished else "damaged", str(fault)))
-            elif member in kept:
-                result.append(Standing(member, "ready"))
+    def sightings(self, run: list[Member]) -> Iterator[Sighting]:
+        for member in sorted(run, key=lambda member: member.aside):
+            if fault := member.save.fault():
+                unfinished = isinstance(fault, Unfinished) and member.entry.is_folder()
+                yield Sighting(member.save, member, "unfinished" if unfinished else "damaged", str(fault))
             else:
-                result.append(Standing(member, "repeat" if member.facts()["weights"] else "no weights"))
-        return result
+                yield Sighting(member.save, member, "no step" if member.aside else "ready")
+
+    def left_out(self) -> Iterator[Sighting]:
+        for save, state, reason in self.listing.left_out:
+            yield Sighting(save, None, state, str(save.fault() or reason.removeprefix("which ")) or None)

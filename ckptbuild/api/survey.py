@@ -17,10 +17,11 @@ from ckptbuild.engine.workspace import Workspace
 from ckptbuild.errors import Error
 from ckptbuild.manifest.load import Manifest
 from ckptbuild.rules.base import Rule, listed
-from ckptbuild.runs import order, scores
+from ckptbuild.runs import scores, series
 from ckptbuild.runs.find import Finder
-from ckptbuild.runs.member import Member, Source
-from ckptbuild.storage import globs
+from ckptbuild.runs.member import Member
+from ckptbuild.runs.save import Save
+from ckptbuild.runs.source import Source
 from ckptbuild.storage.entries import Entry
 
 # Measuring reads checkpoints, so only this many are looked at closely.
@@ -151,8 +152,10 @@ class _Surveyor:
             self.found[name], workspace = {}, self.workspace
             if isinstance(source := rule.names[name], Source):
                 with suppress(Error, OSError):
-                    finder = Finder(workspace.root, source, workspace.memo, workspace.is_own)
-                    self.found[name] = {member.entry.label: member for member in order.members(finder, ordered=False)}
+                    finder = Finder(workspace.root, workspace.memo, workspace.is_derived)
+                    self.found[name] = {
+                        member.entry.label: member for member in series.members(finder, source, "listed")
+                    }
         return self.found[name]
 
     def curves(self, source: str, targets: dict[str, Standing]) -> Iterator[Curve]:
@@ -169,8 +172,8 @@ class _Surveyor:
 
     def curve(self, source: str, metric: str, taken: dict[Rule, list[Point]]) -> Curve:
         members = self.members(next(iter(taken)), source)
-        metric, values = self.scores([member for member in members.values() if not member.fault()], metric)
-        points = {path: Point(path, member.step, values.get(member)) for path, member in members.items()}
+        metric, values = self.scores([member for member in members.values() if not member.save.fault()], metric)
+        points = {path: Point(path, member.step, values.get(member.save)) for path, member in members.items()}
         for rule, inputs in taken.items():
             if len(listed(rule.options["from"])) == 1:  # so what is not found was this source's
                 for point in (point for point in inputs if point.path not in members):
@@ -185,22 +188,17 @@ class _Surveyor:
             for rule, inputs in taken.items()
             if (weights := {places[p.path]: p.weight for p in inputs if p.path in places and p.weight != 0})
         }
-        basis = next((member.basis for member in members.values()), "")
+        basis = next((member.run.clock for member in members.values()), "")
         return Curve(source, self.workspace.masked(metric), basis, line, choices)
 
-    def scores(self, members: list[Member], metric: str) -> tuple[str, dict[Member, float]]:
+    def scores(self, members: list[Member], metric: str) -> tuple[str, dict[Save, float]]:
         """By a metric, or with none by the likeliest that the run has."""
         root = self.workspace.root
         with suppress(Error, OSError):  # a metrics file that lacks it
             if members and metric:
-                for member in members:
-                    member.score = None
-                scores.assign(root, members, metric)
-                return metric, {member: member.score for member in members if member.score is not None}
-            if members:
-                top = Entry.at(root, globs.fixed_part(members[-1].source.paths[-1]))
-                for score in scoring.find(root, top, members):
-                    return score.name, score.values
+                return metric, scores.measure(root, members, metric).values
+            for score in scoring.find(root, members):
+                return score.name, score.values
         return metric, {}
 
     def measure(self, standing: Standing) -> None:
@@ -219,7 +217,7 @@ class _Surveyor:
                 standing.unmeasured = reasons[0]
             else:
                 output = Source([workspace.entry(record["output"]).path])  # TensorFlow's is a folder around a prefix
-                found = order.members(Finder(workspace.root, output, workspace.memo), ordered=False)
+                found = series.members(Finder(workspace.root, workspace.memo), output, "listed", whole=True)
                 gauge = Gauge(rule, found[-1].entry, locate(standing.inputs[-1])[1])
                 for point in standing.inputs:
                     point.distance, point.absence = gauge.distance(*locate(point))

@@ -128,6 +128,7 @@ class Target(ABC):
     source_location: str  # a digest of those that say where its sources are, or ''. It makes nothing stale.
     after: list[str]
     outputs: list[Entry]  # the paths that its output may have; a default's suffix depends on the inputs
+    writes_one_checkpoint = False  # otherwise a folder that it writes may be a run
     accumulates = False  # whether it keeps a sum of its inputs, and so must see each before the trainer deletes it
 
     @abstractmethod

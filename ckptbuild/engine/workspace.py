@@ -183,6 +183,16 @@ class Workspace:
         folder = self.real_folder(folder)
         return self._is_output(os.path.join(folder, name), past) or self.in_output(folder, past)
 
+    def is_derived(self, entry: Entry, folder: str) -> bool:
+        """Whether it is ours, and so no checkpoint of a folder. What an earlier job made from elsewhere is one."""
+        if not self.is_own(entry):
+            return False
+        if not folder or self.is_current(entry) or not (output := self.output_around(entry.path)):
+            return True
+        records = [old.record for old in self.provenances(output, self.content(output))]
+        paths = (self.real(self.entry(row["path"]).path) for record in records for row in record["inputs"])
+        return not records or any(path.startswith(self.real_folder(folder) + os.sep) for path in paths)
+
     def is_current(self, entry: Entry) -> bool:
         """The same, leaving aside former outputs and those of other manifests and jobs."""
         return self.is_own(entry, past=False)

@@ -19,7 +19,7 @@ from ckptbuild.rules.base import BadOption, Declaration, Rule, listed
 from ckptbuild.rules.command import SCRIPTS, Command
 from ckptbuild.rules.export import Export
 from ckptbuild.rules.shell import Script
-from ckptbuild.runs.member import Source
+from ckptbuild.runs.source import Source
 from ckptbuild.storage import globs
 from ckptbuild.storage.entries import relative, resolve
 
@@ -29,7 +29,11 @@ _NOT_RECIPE = ("device", "python")  # they say where the work is done, not what 
 def make(document: Document, root: str, expansion: Expansion, protected: list[str]) -> dict[str, Rule]:
     """`protected` are the project's own files, which no output may hold."""
     declared = expansion.declared
-    sources = {name: _source(document, one) for name, one in declared.items() if one.kind == "source"}
+    sources = {
+        name: _source(document, one)._replace(name=name if one.path[1:] and document.lines else "")
+        for name, one in declared.items()
+        if one.kind == "source"
+    }
     meanings: dict[str, Source | list[str]] = {**sources, **expansion.groups}
     rules = {}
     for name, one in declared.items():
@@ -104,7 +108,7 @@ def _source(document: Document, one: Declared) -> Source:
         if groups != 1:
             raise document.error((*one.path, "step"), f"the regex in 'step' needs one group, and has {groups}")
     paths, key = listed(options["path"]), listed(options.get("key"))
-    return Source(paths, key, step or None, options.get("metrics"), options.get("globbed", False))
+    return Source(paths, key, step or None, listed(options.get("metrics")), options.get("globbed", False))
 
 
 def _declaration(
@@ -127,6 +131,9 @@ def _declaration(
     for key, own in SCRIPTS.items():
         if isinstance(script := one.options.get(key), Script):
             mentioned += (other for other in script.references() if other != own)
+    if "best" in one.options:  # a source's metrics may be a target's output
+        sources_used = [source for other in mentioned if isinstance(source := meanings.get(other), Source)]
+        mentioned += (log for source in sources_used for log in source.metrics if isinstance(meanings.get(log), list))
     names = {other: meanings[other] for other in mentioned if other in meanings}
     sources = {other: declared[other] for other in names if isinstance(names[other], Source)}
 

@@ -11,7 +11,6 @@ from ckptbuild.rules import weights
 from ckptbuild.rules.base import BadOption
 from ckptbuild.rules.needs import needs_of
 from ckptbuild.rules.streaming import Streaming, format_by_suffix
-from ckptbuild.runs import steps
 from ckptbuild.runs.member import Member
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
@@ -49,16 +48,16 @@ class Average(Streaming):
 
     def destination(self, newest: Member) -> tuple[Entry, str]:
         """The output's path and its format."""
-        facts = newest.facts(hold=True)
-        output = self.output(facts["suffix"])
+        facts = newest.save.facts(hold=True)
+        output = self.output(facts.suffix)
         if "output" not in self.options:
-            return output, facts["written_as"]
-        if output.path.endswith(_KERAS) and facts["format"] != "keras":
+            return output, facts.written_as
+        if output.path.endswith(_KERAS) and facts.format != "keras":
             raise Error(f"only Keras files are averaged into a Keras file, and {newest.entry} is none; change 'output'")
         if output.path.endswith(_FOREIGN):
             raise Error(f"ckptbuild writes no {os.path.splitext(output.path)[1]} files; change 'output'")
-        asked = format_by_suffix(output.path) or ("torch" if output.path.endswith(".ckpt") and facts["suffix"] else "")
-        return output, asked or facts["written_as"]
+        asked = format_by_suffix(output.path) or ("torch" if output.path.endswith(".ckpt") and facts.suffix else "")
+        return output, asked or facts.written_as
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
         return self.input(context, member, self.destination(member)[1], whole=newest)
@@ -93,12 +92,10 @@ class Average(Streaming):
 
 def adapter_config(member: Member) -> Entry | None:
     config = member.entry / "adapter_config.json"
-    return config if member.facts()["format"] == "huggingface" and config.exists() else None
+    return config if member.save.facts().format == "huggingface" and config.exists() else None
 
 
 def of_one_run(members: Sequence[Member]) -> bool:
-    """Whether a trainer saved them side by side, under names that differ only in step and epoch."""
-    folders = {os.path.dirname(member.entry.path) for member in members}
-    numbered = {member.step for member in members if steps.has_label(member.entry.name)}
-    series = len(folders) == 1 and len(numbered - {None}) == len(members)
-    return len(members) == 1 or (series and len({steps.unlabelled(member.entry.name) for member in members}) == 1)
+    """Whether one trainer saved them, each at a step of its own."""
+    runs, moments = {member.run.identity for member in members}, {member.save.entry.path for member in members}
+    return len(moments) == 1 or (len(runs) == 1 and all(member.run.proven and not member.aside for member in members))

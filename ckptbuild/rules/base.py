@@ -6,9 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 from ckptbuild import environment
 from ckptbuild.engine.target import Context, Target
 from ckptbuild.errors import UsageError
-from ckptbuild.runs import order
+from ckptbuild.runs import series
 from ckptbuild.runs.find import Finder
-from ckptbuild.runs.member import Member, Source
+from ckptbuild.runs.member import Member
+from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, is_url
 
@@ -88,19 +89,26 @@ class Rule(Target):
         """Each path or pattern that the manifest gives it to read."""
         for source in self.names.values():
             if isinstance(source, Source):
-                yield from (*source.paths, *listed(source.metrics))
+                yield from (*source.paths, *(path for path in source.metrics if path not in self.names))
         for key in ("needs", "gin", "meta"):
             yield from (name for name in listed(self.options.get(key)) if name not in self.names)
 
-    def members(self, context: Context, name: str, *, ordered: bool) -> list[Member]:
+    def members(self, context: Context, name: str, use: series.Use) -> list[Member]:
         """The checkpoints of a source, or those that targets wrote."""
-        meaning = self.names[name]
+
+        def path_of(target: str) -> str:
+            return environment.expand(context.outputs[target].label)  # type: ignore[no-any-return]
+
+        meaning, workspace = self.names[name], context.workspace
         if isinstance(meaning, Source):
-            return order.members(Finder(self.root, meaning, context.memo, context.workspace.is_own), ordered=ordered)
-        found = []
+            logs = (
+                [*map(path_of, made)] if type(made := self.names.get(log)) is list else [log] for log in meaning.metrics
+            )
+            source = meaning._replace(metrics=[path for paths in logs for path in paths])
+            return series.members(Finder(self.root, context.memo, workspace.is_derived), source, use)
+        found: list[Member] = []
         for target in meaning:
-            finder = Finder(self.root, Source([environment.expand(context.outputs[target].label)]), context.memo)
-            for member in order.members(finder, ordered=ordered):
-                member.origin = target
-                found.append(member)
+            whole = workspace.targets[target].writes_one_checkpoint
+            members = series.members(Finder(self.root, context.memo), Source([path_of(target)]), use, whole=whole)
+            found += (member._replace(origin=target) for member in members)
         return found

@@ -12,7 +12,7 @@ from ckptbuild.rules.needs import files_at, needs_of
 from ckptbuild.rules.scripts import named_files
 from ckptbuild.rules.shell import Reference, Script
 from ckptbuild.runs.find import stamp_of
-from ckptbuild.runs.member import Source
+from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, relative
 
@@ -93,7 +93,7 @@ class Invocation:
             if name == SCRIPTS[self.key]:
                 return [relative(rule.root, path)]
             if isinstance(meaning := rule.names[name], Source):
-                members = rule.members(context, name, ordered=False)
+                members = rule.members(context, name, "listed")
                 return [self._argument(member.entry) for member in members if member.entry.path in planned]
             return [relative(rule.root, context.outputs[target].path) for target in meaning]
 

@@ -75,7 +75,7 @@ class Export(Streaming):
         return self.input(context, member, self.written_as, whole=True, weight=1.0)
 
     def plan(self, context: Context) -> Build:
-        members = self.selection(context, ordered="best" not in self.options)
+        members = self.selection(context, ordered="best" not in self.options, newest=True)
         if len(members) > 1 and self.options.keys() & {"best", "last"}:
             raise Error(f"an export takes one checkpoint, and the selection has {len(members)}; average them first")
         member = members[-1]
@@ -85,7 +85,7 @@ class Export(Streaming):
 
         def action(staged: str) -> Result:
             if self.format in CONVERTED:
-                self.work(context, [member], self.written_as).check_weights(member.open())
+                self.work(context, [member], self.written_as).check_weights(member.save.open())
                 item.measured(context.memo)  # which also checks the stored checksums
                 return Result(discovered=self._convert(context, member, staged))
             variables, discovered = self._variables(context, member, staged)
@@ -148,7 +148,7 @@ class Export(Streaming):
             if self.format == "saved_model"
             else ("saved_model", "SavedModel")
         )
-        if member.facts()["format"] != wanted or is_url(member.entry.path):
+        if member.save.facts().format != wanted or is_url(member.entry.path):
             raise Error(
                 f"the format {self.format} is made from a local {called}, which {member.entry} is not; change 'from'"
             )

@@ -11,8 +11,9 @@ from ckptbuild.errors import Error
 from ckptbuild.formats import running_sum
 from ckptbuild.rules import weights
 from ckptbuild.rules.average import Average
-from ckptbuild.runs.find import family, stamp_of
+from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.member import Member
+from ckptbuild.runs.names import family
 from ckptbuild.storage import durable
 from ckptbuild.storage.entries import Entry
 
@@ -129,7 +130,7 @@ class History:
         matched: dict[int, Member] = {}
         for member, item in self.present.items():
             candidates = [*places.get(member.entry.label, []), *places.get(member.step, [])]
-            if rows and family(member.entry) != family(Entry(rows[-1]["path"])):  # such as last.ckpt
+            if rows and family(member.entry.name) != family(rows[-1]["path"].rpartition("/")[2]):  # such as last.ckpt
                 candidates += reversed(range(len(rows)))
             same = (i for i in candidates if i not in matched and rows[i]["digest"] == item.measured(self.context.memo))
             if (found := next(same, None)) is not None:

@@ -6,7 +6,7 @@ from ckptbuild.engine.target import Context, Input
 from ckptbuild.engine.workspace import CONTENT
 from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule, listed
-from ckptbuild.runs.member import Source
+from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests, globs, trees
 from ckptbuild.storage.entries import Entry
 
@@ -20,7 +20,7 @@ def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[In
     for name in dict.fromkeys([*listed(rule.options.get("needs")), *names]):
         meaning = rule.names.get(name)
         if isinstance(meaning, Source):
-            for member in rule.members(context, name, ordered=False):
+            for member in rule.members(context, name, "listed"):
                 found.append(files_at(context, member.entry.afresh(), step=member.step, checkpoint=True))
         elif meaning is not None:
             found += (_output_of(context, target) for target in meaning)

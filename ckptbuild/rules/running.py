@@ -64,14 +64,14 @@ class Running(Average):
             from ckptbuild.rules.actions import sums
 
             for member in fresh:
-                member.check_finished()
+                member.save.facts()
             self._note_gaps(inputs)
             work, given = (
                 self.work(context, [*fresh, members[-1]], written_as),
                 weights.weights(self.options, len(inputs)),
             )
-            state, opened = history.state if summed else None, [member.open() for member in fresh]
-            staged_state = sums.extend(work, state, opened, members[-1].open(), given, describe, staged)
+            state, opened = history.state if summed else None, [member.save.open() for member in fresh]
+            staged_state = sums.extend(work, state, opened, members[-1].save.open(), given, describe, staged)
             verify([history.state])
             return Result(state=staged_state)
 

@@ -10,10 +10,13 @@ from ckptbuild.engine.target import Context, Input, Rank
 from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule, listed
 from ckptbuild.runs import select
-from ckptbuild.runs.find import family, stamp_of
-from ckptbuild.runs.member import Member, Source
+from ckptbuild.runs.find import stamp_of
+from ckptbuild.runs.member import Member, Run
+from ckptbuild.runs.names import family
+from ckptbuild.runs.save import Save
+from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
-from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.entries import Entry, store_of
 
 if TYPE_CHECKING:
     from ckptbuild.rules.actions.work import Work
@@ -27,6 +30,8 @@ def format_by_suffix(output: str) -> str:
 
 
 class Streaming(Rule):
+    writes_one_checkpoint = True
+
     def keys(self, member: Member) -> list[str]:
         return listed(self.options.get("key")) or list(member.source.key)
 
@@ -39,15 +44,17 @@ class Streaming(Rule):
         reading = [self.rule, written_as, whole, self.keys(member), [self.options.get(key) for key in _READING]]
 
         def measure() -> str:
-            return self.work(context, [member], written_as).digest(member.open(), self.keys(member), whole=whole)
+            return self.work(context, [member], written_as).digest(member.save.open(), self.keys(member), whole=whole)
 
         notes = {"step": member.step, **notes} | ({} if member.score is None else {"score": member.score})
+        if commit := store_of(member.entry.path).commit(member.entry.path):
+            notes["commit"] = commit
         return Input(member.entry, topic=digests.of_value(reading), measure=measure, origin=member.origin, **notes)
 
     def run(self, context: Context, members: Sequence[Member], work: "Work", staged: str) -> None:
         for member in members:
-            member.check_finished()
-        checkpoints = [member.open() for member in members]
+            member.save.facts()
+        checkpoints = [member.save.open() for member in members]
         if context.settings.scheduler:
             from ckptbuild.rules.actions import cluster
 
@@ -60,9 +67,11 @@ class Streaming(Rule):
         first, last = members[0], members[-1]
         if len(members) == 1:
             return first.origin or os.path.basename(first.entry.label)
+        if (runs := len({member.run.identity for member in members})) > 1 and any(m.run.proven for m in members):
+            return f"{len(members)} checkpoints of {runs} runs"
         if first.step is None or last.step is None or first.step >= last.step:
             return f"{len(members)} checkpoints"
-        return f"{'epochs' if last.basis == 'epoch' else 'steps'} {first.step}..{last.step} ({len(members)})"
+        return f"{'epochs' if last.run.clock == 'epoch' else 'steps'} {first.step}..{last.step} ({len(members)})"
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
         """The input that a checkpoint would be."""
@@ -70,7 +79,11 @@ class Streaming(Rule):
 
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
         sources = [source for source in self.names.values() if isinstance(source, Source)]
-        members = (Member(entry, source, context.memo) for source in (*sources, Source([])) if stamp_of(entry))
+        members = (
+            Member(Save(entry, context.memo), Run(source, "", entry, None))
+            for source in (*sources, Source([]))
+            if stamp_of(entry)
+        )
         newest = row == record["inputs"][-1]
         return any(self.reading(context, m, newest=newest).measured(context.memo) == row["digest"] for m in members)
 
@@ -80,14 +93,18 @@ class Streaming(Rule):
         sign = -1 if self.options["best"]["mode"] == "min" else 1
         return Rank(sorted((sign * row.get("score", 0.0) for row in record["inputs"]), reverse=True))
 
-    def selection(self, context: Context, *, ordered: bool) -> list[Member]:
+    def selection(self, context: Context, *, ordered: bool, newest: bool = False) -> list[Member]:
         """The checkpoints that the keys pick. An output is never among them, so it may not displace one."""
         names = listed(self.options["from"])
         ordered = ordered or "last" in self.options or "every" in self.options
-        found = [member for name in names for member in self.members(context, name, ordered=ordered)]
+        found = [
+            member for name in names for member in self.members(context, name, "ordered" if ordered else "combined")
+        ]
         output = self.outputs[0].afresh()
-        if "#" in (series := family(output)) and output.exists() and not context.workspace.wrote(output.path):
-            beside = (member.entry for member in found if member.entry.parent.path == output.parent.path)
+        if "#" in (series := family(output.name)) and output.exists() and not context.workspace.wrote(output.path):
+            beside = (member.entry.name for member in found if member.entry.parent.path == output.parent.path)
             if series in map(family, beside):
                 raise Error(f"{output} is one of its inputs, and ckptbuild did not write it; change 'output'")
-        return select.select(self.root, found, self.options)
+        return select.select(
+            self.root, found, ({"last": 1} if newest and ordered else {}) | self.options, ordered=ordered
+        )

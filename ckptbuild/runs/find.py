@@ -51,7 +51,14 @@ class Finder:
         entry = _as_prefix(Entry.at(self.root, path))
         if globs.is_pattern(path) and not stamp_of(entry):
             scan = _Scan(self, globs.top_of(self.root, path))
-            return Found(scan.saves(globs.expand(self.root, path), f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest"), scan.top, "glob")
+            return Found(
+                scan.saves(
+                    globs.expand(self.root, path),
+                    f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest",
+                ),
+                scan.top,
+                "glob",
+            )
         scan = _Scan(self, entry)
         if (kind := scan.kind(entry)) == _SHARD:
             raise BadFile(f"{entry}: it is one shard of a model; name its folder, {entry.parent}")
@@ -67,7 +74,9 @@ class Finder:
             formats.read(entry)  # which says what it is
             raise InputChanged(entry.label)
         beside = entry.afresh().parent.names() if entry.spelled == entry.label else []
-        raise NoCheckpoints(f"{entry}: no such file or folder; {suggest(entry.name, beside) if beside else 'check the path'}")
+        raise NoCheckpoints(
+            f"{entry}: no such file or folder; {suggest(entry.name, beside) if beside else 'check the path'}"
+        )
 
 
 class _Scan:
@@ -129,7 +138,11 @@ class _Scan:
             steps = ({name.number(clock) for clock in name.scheme.clocks} for name in parsed if name.scheme.labelled)
             return all(numbers & own for numbers in steps) and not any(name.scheme.alias for name in parsed)
         # A model beside its EMA copy, in a folder such as final/.
-        return len(found) < 9 and any(_EMA.search(e.name) for e in found) and not re.search(r"\d|/|best|last", " ".join(inner))
+        return (
+            len(found) < 9
+            and any(_EMA.search(e.name) for e in found)
+            and not re.search(r"\d|/|best|last", " ".join(inner))
+        )
 
     def _among(self, entries: Iterable[Entry], depth: int, *, scanning: bool = False) -> list[Entry]:
         found: list[Entry] = []
@@ -193,14 +206,19 @@ def _labelled(folder: Entry) -> list[str]:
 
 
 def _kind(entry: Entry) -> str:
-    """The name of its format, unless it is no checkpoint of a run."""
+    """'checkpoint', or why it is no checkpoint of a run, or '' for what is in no known format."""
     from ckptbuild.formats import huggingface
     from ckptbuild.formats.huggingface import side_files
 
-    name = formats.identify(entry)
-    if name and name != _UNUSABLE and entry.is_file() and huggingface.is_shard(entry.name):
+    if not (name := formats.checkpoint_format(entry)):
+        return _UNUSABLE if formats.identify(entry) else ""
+    if entry.is_file() and huggingface.is_shard(entry.name):
         return _SHARD
-    return _STATE if name == "running_sum" or (name and side_files.is_trainer_state(entry.name)) else name
+    return (
+        _STATE
+        if name == "running_sum" or (side_files.is_trainer_state(entry.name) and entry.name != "latest")
+        else "checkpoint"
+    )
 
 
 def _as_prefix(entry: Entry) -> Entry:

@@ -69,7 +69,9 @@ class Name(NamedTuple):
         text = glob.escape(self.pieces[0])
         for index, (number, after) in enumerate(zip(self.pieces[1::2], self.pieces[2::2], strict=True)):
             fixed = index in self.scheme.identity or text.count("/") < self.scheme.depth
-            text += (number if fixed else "[0-9]*" if index in self.scheme.clocks.values() else "*") + glob.escape(after)
+            text += (number if fixed else "[0-9]*" if index in self.scheme.clocks.values() else "*") + glob.escape(
+                after
+            )
         return re.sub(r"\*+", "*", text)
 
     def regexes(self, clock: str) -> list[str]:
@@ -160,7 +162,9 @@ def _scheme(rows: Sequence[list[str]]) -> Scheme:
     timed = [index for index, column in enumerate(columns) if column.label in ("step", "epoch", "save")]
     bare = [index for index in varying if not columns[index].label]
     if set(timed) & set(varying):
-        timed = [i for i in timed if i in varying or columns[i].depth >= min(columns[j].depth for j in timed if j in varying)]
+        timed = [
+            i for i in timed if i in varying or columns[i].depth >= min(columns[j].depth for j in timed if j in varying)
+        ]
     elif bare and (not timed or columns[bare[-1]].depth >= columns[timed[-1]].depth):
         # A word that labels a constant, as in epochs100_model_3, is a setting, unless the rest is a run's name.
         timed = timed if timed and bare[-1] < timed[-1] else []
@@ -192,7 +196,13 @@ def _scheme(rows: Sequence[list[str]]) -> Scheme:
 
 
 def _clock(column: _Column) -> str:
-    return column.label if column.label in ("step", "epoch") else f"number after '{column.word}'" if column.word else "number"
+    return (
+        column.label
+        if column.label in ("step", "epoch")
+        else f"number after '{column.word}'"
+        if column.word
+        else "number"
+    )
 
 
 def _depth(columns: Sequence[_Column], timed: Sequence[int], segments: Sequence[str]) -> int:

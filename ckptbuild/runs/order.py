@@ -49,7 +49,9 @@ def place(named: Named, run: Run) -> list[Member]:
     ties = _ties(named, run, placed, stored if len(set(stored.values())) > 1 else ranks)
     if len(stored) > 1 and len({*stored.values()}) == 1 and not any(e.clock == "epoch" for e in every):
         fact = f"{listing(save.entry.label for save in placed)} all store step {min(stored.values())}"
-        doubt = Ambiguous(fact, "if their names give the order, say so", run.source, run.path, _settings(named, [chief]))
+        doubt = Ambiguous(
+            fact, "if their names give the order, say so", run.source, run.path, _settings(named, [chief])
+        )
     aside = [Member(save, run, aside=True, doubt=doubt) for save in named if save not in ranks]
     return aside + [
         Member(save, run, chief.values.get(save), *_in_name(named[save]), False, doubt, ties.get(save))
@@ -114,13 +116,19 @@ def _worth_opening(named: Named, steps: Mapping[Save, int]) -> list[Save]:
     ends = [*ordered[:1], *ordered[-2:], *(save for save in named if save not in steps)]
     sound = [save for save in dict.fromkeys(ends) if not save.fault()]
     offsets = {None if (step := s.facts().step) is None else step - steps[s] if s in steps else "own" for s in sound}
-    return sound if len(offsets) == 1 and "own" not in offsets and len(set(steps.values())) == len(steps) else list(named)
+    return (
+        sound if len(offsets) == 1 and "own" not in offsets and len(set(steps.values())) == len(steps) else list(named)
+    )
 
 
 def _clock_of(numbers: Mapping[Save, int], facts: Mapping[Save, Any]) -> str:
     """What a number with no label counts, where the checkpoints themselves say."""
     for clock in ("step", "epoch"):
-        pairs = [(number, getattr(facts[save], clock)) for save, number in numbers.items() if save in facts and not save.damage]
+        pairs = [
+            (number, getattr(facts[save], clock))
+            for save, number in numbers.items()
+            if save in facts and not save.damage
+        ]
         if pairs and all(number == stored for number, stored in pairs):
             return clock
     return ""
@@ -134,7 +142,9 @@ def _within_epochs(named: Named, chief: Evidence) -> dict[Save, tuple[int, int]]
     return pairs if any(a[0] < b[0] and a[1] >= b[1] for a, b in pairwise(sorted(pairs.values()))) else {}
 
 
-def _disagreement(named: Named, run: Run, chief: Evidence, every: list[Evidence], placed: list[Save]) -> Ambiguous | None:
+def _disagreement(
+    named: Named, run: Run, chief: Evidence, every: list[Evidence], placed: list[Save]
+) -> Ambiguous | None:
     for other in every:
         for a, b in pairwise(save for save in placed if save in other.values) if other is not chief else ():
             if other.values[a] > other.values[b]:
@@ -145,7 +155,7 @@ def _disagreement(named: Named, run: Run, chief: Evidence, every: list[Evidence]
 
 
 def _two_clocks(named: Named, run: Run, ranks: Mapping[Save, Any]) -> Ambiguous | None:
-    """Some names count one thing, and some another, and no stored step relates them."""
+    """Some names count one thing and some another, and no stored step relates them."""
     odd = [save for save, name in named.items() if save not in ranks and name.scheme.clocks and not name.scheme.alias]
     if not odd or run.source.step:
         return None
@@ -165,8 +175,11 @@ def _ties(named: Named, run: Run, placed: list[Save], ranks: Mapping[Save, Any])
         if len(tied := list(group)) > 1 and rank is not None:
             kinds = {save: named[save].pattern() for save in placed}
             apart = len({kinds[save] for save in tied}) == len(tied)
-            choices = ([s for s in placed if (kinds[s] == kinds[one] if apart else s is one or s not in tied)] for one in tied)
-            fact = f"{tied[0].entry} and {tied[1].entry} are both at {run.clock if run.clock == 'epoch' else 'step'} {rank}"
+            choices = (
+                [s for s in placed if (kinds[s] == kinds[one] if apart else s is one or s not in tied)] for one in tied
+            )
+            unit = "epoch" if run.clock == "epoch" else "step"
+            fact = f"{tied[0].entry} and {tied[1].entry} are both at {unit} {rank}"
             ties |= dict.fromkeys(tied, one_of(fact, "series", run, [path_of(saves, named, run) for saves in choices]))
     return ties
 
@@ -191,7 +204,7 @@ def path_of(saves: Sequence[Save], named: Named, run: Run) -> str | list[str]:
     return [save.entry.label for save in saves]
 
 
-def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, str]]:
+def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, Any]]:
     """For each kind of evidence, the source's `step` that makes it the only one."""
     found = []
     for evidence in options:
@@ -203,11 +216,13 @@ def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, str]]
     return found
 
 
-def step_regex(members: Sequence[Member]) -> list[dict[str, str]]:
+def step_regex(members: Sequence[Member]) -> list[dict[str, Any]]:
     """The source's `step` that gives these the steps that they have, as the user's own word for them."""
     from ckptbuild.runs import names
 
     named = dict(zip((m.save for m in members), names.parse([m.entry.spelled for m in members]), strict=True))
     steps = {member.save: member.step for member in members if member.step is not None}
     columns = named[members[-1].save].scheme.clocks
-    return _settings(named, [Evidence("", "", dict(reversed(steps.items())), column) for column in columns if steps])[:1]
+    return _settings(named, [Evidence("", "", dict(reversed(steps.items())), column) for column in columns if steps])[
+        :1
+    ]

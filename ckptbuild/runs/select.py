@@ -9,7 +9,7 @@ from ckptbuild.runs.member import Member
 
 
 def select(root: str, members: Sequence[Member], options: Mapping[str, Any], *, ordered: bool) -> list[Member]:
-    """Pick from members that are oldest first, and keep that order. A doubt is raised only if it could change the pick."""
+    """Pick from members that are oldest first, and keep that order. A doubt is raised if it could change the pick."""
     chosen = _in_order(members, ordered=ordered, ranked="best" in options and "steps" not in options)
     if ordered or "steps" in options:
         for doubt in filter(None, (member.doubt for member in members)):

@@ -33,7 +33,9 @@ class Listing(NamedTuple):
 def members(finder: Finder, source: Source, use: Use, *, whole: bool = False) -> list[Member]:
     """Oldest first. The paths of a list keep their written order."""
     every = [finder.find(path, whole=whole) for path in source.paths]
-    outright = [(path, found.saves[0]) for path, found in zip(source.paths, every, strict=True) if found.kind == "outright"]
+    outright = [
+        (path, found.saves[0]) for path, found in zip(source.paths, every, strict=True) if found.kind == "outright"
+    ]
     listed = _outright(source, outright)
     if source.globbed and len(listed) == len(every):
         return _unglobbed(source, listed, use)
@@ -76,12 +78,26 @@ def _split(named: dict[Save, Name], source: Source) -> dict[object, dict[Save, N
         else:
             rest[save] = name
     folders = {key: next(iter(group.values())).folder for key, group in groups.items()}
-    for save, name in rest.items():
+    for save, name in sorted(rest.items(), key=lambda pair: pair[1].scheme.alias):
+        if name.scheme.alias and not folders:  # the series may have only scores in its names
+            folders = {key: next(iter(group.values())).folder for key, group in groups.items() if len(group) > 1}
         around = [key for key, folder in folders.items() if _is_around(name, folder)]
         around = [key for key in around if key == name.series] or around
-        if len(around) != 1 and name.scheme.clocks and not name.scheme.labelled and name.scheme.alone and len(named) > 1:
+        if (
+            len(around) != 1
+            and name.scheme.clocks
+            and not name.scheme.labelled
+            and name.scheme.alone
+            and len(named) > 1
+        ):
             name = name._replace(scheme=name.scheme._replace(clocks={}, identity=tuple(name.scheme.clocks.values())))
-        elif around and name.scheme.alone and not name.scheme.labelled and name.series != around[0] and not name.scheme.alias:
+        elif (
+            around
+            and name.scheme.alone
+            and not name.scheme.labelled
+            and name.series != around[0]
+            and not name.scheme.alias
+        ):
             name = name._replace(scheme=name.scheme._replace(clocks={}))
         own = (name.folder,) if source.step else name.series
         groups.setdefault(around[0] if len(around) == 1 else own, {})[save] = name
@@ -97,7 +113,11 @@ def _is_around(name: Name, folder: str) -> bool:
 def _finished(run: list[Member], named: dict[Save, Name], left_out: list[LeftOut]) -> list[Member]:
     """Without a newest that is still being written, and without the second of two equal saves at one step."""
     unplaced = [member for member in run if member.aside or member.step is None]
-    gone = {m.save: LeftOut(m.save, "unfinished", why) for m in (*unplaced, run[-1]) if (why := _unfinished(m.save, m is run[-1]))}
+    gone = {
+        m.save: LeftOut(m.save, "unfinished", why)
+        for m in (*unplaced, run[-1])
+        if (why := _unfinished(m.save, m is run[-1]))
+    }
     for first, second in pairwise(run):
         if first.tie and first.tie is second.tie and second.save.has_weights_of(first.save):
             repeat = first if named[first.save].scheme.alias else second
@@ -131,9 +151,11 @@ def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
         raise TooFew(str(found.left_out[-1].save.fault()))
     if use == "listed":
         return [member for run in runs for member in run]
-    series = [run for run in runs if found.named[run[-1].save].scheme.clocks or run[-1].run.clock == "told" or len(run) > 1]
+    series = [
+        run for run in runs if found.named[run[-1].save].scheme.clocks or run[-1].run.clock == "told" or len(run) > 1
+    ]
     if len(runs) > 1 and series and (where.kind == "folder" or use == "ordered"):
-        fact = f"{Entry.at('', runs[0][0].run.path) if where.kind == 'glob' else where.top}: it holds {len(runs)} series of checkpoints"
+        fact = f"{Entry.at(os.getcwd(), runs[0][0].run.path)}: it holds {len(runs)} series of checkpoints"
         more = "to combine them all, list them or use a glob; or else " * (use != "ordered")
         raise order.one_of(fact, "series", runs[0][0].run, [found.path_of(run) for run in runs], more)
     _refuse_parts(found)
@@ -141,8 +163,10 @@ def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
     if use == "ordered" and len(result) > 1 and (len(runs) > 1 or not result[-1].run.evidence):
         labels, run = [member.entry.label for member in result], result[0].run
         remedy = "list them from oldest to newest, or set 'step' on the source"
-        raise Ambiguous(f"nothing tells the order of {listing(labels)}", remedy, run.source, run.path, [{"path": labels}])
-    return [member for run in runs for member in _with_strangers(found, run)]
+        raise Ambiguous(
+            f"nothing tells the order of {listing(labels)}", remedy, run.source, run.path, [{"path": labels}]
+        )
+    return result if use == "ordered" else [member for run in runs for member in _with_strangers(found, run)]
 
 
 def _refuse_parts(found: Listing) -> None:
@@ -152,7 +176,7 @@ def _refuse_parts(found: Listing) -> None:
         differing = set(names.words(a.text)) ^ set(names.words(b.text))
         beside = a.folder == b.folder and (a.scheme.parts or (a.scheme.clocks and a.scheme.words != b.scheme.words))
         if (beside or "ema" in differing) and {member.step for member in first} & {member.step for member in second}:
-            fact = f"{first[-1].entry} and {second[-1].entry} seem to be parts of one run, which are never averaged together"
+            fact = f"{first[-1].entry} and {second[-1].entry} seem to be parts of one run, not to be averaged"
             more = "if they are whole models of different runs, list them; or else "
             raise order.one_of(fact, "series", first[0].run, [found.path_of(first), found.path_of(second)], more)
 
@@ -160,25 +184,29 @@ def _refuse_parts(found: Listing) -> None:
 def _with_strangers(found: Listing, run: list[Member]) -> list[Member]:
     """A file with no step is no part of a run. But ft1 and ft2 beside base may be no run at all."""
     placed = [member for member in run if not member.aside]
-    if not run[-1].run.evidence or len(set(member.step for member in placed)) < len(placed) == len(run) > 1 and not found.named[run[-1].save].scheme.clocks:
-        return [m._replace(run=m.run._replace(identity=m.entry.path, proven=False)) for m in run]
+    unnumbered = not any(found.named[member.save].scheme.clocks for member in run)
+    if unnumbered and (not run[-1].run.evidence or len(placed) < len(run) or any(member.tie for member in run)):
+        return [Member(m.save, m.run._replace(identity=m.entry.path, proven=False), m.step) for m in run]
     strangers = [member for member in run if member.aside and not found.named[member.save].scheme.alias]
     if not strangers or (run[-1].run.proven and len(placed) > 1):
         return run
     fact = f"{strangers[0].entry} has no step, and may or may not belong with {listing(m.entry.label for m in placed)}"
-    changes = [{"path": found.path_of(placed)}, {"path": [member.entry.label for member in run]}]
+    changes: list[dict[str, object]] = [
+        {"path": found.path_of(placed)},
+        {"path": [member.entry.label for member in run]},
+    ]
     doubt = Ambiguous(fact, "say which are meant", run[0].source, run[0].run.path, changes)
     return [member._replace(tie=doubt) if member in strangers else member for member in run]
 
 
 def _outright(source: Source, listed: Sequence[tuple[str, Save]]) -> list[Member]:
-    """Those that a list names one by one, in its order. None is left out, and a bare number is a step only among peers."""
+    """Those that a list names one by one. None is left out, and a bare number is a step only among peers."""
     if not listed:
         return []
     saves = [save for _, save in listed]
     shared = os.path.commonprefix([os.path.dirname(save.entry.path) + os.sep for save in saves])  # noqa: RUF071
     top = Entry(shared.rpartition(os.sep)[0])
-    named, placed = _named(saves, top), {}
+    named, placed = _named(saves, top), dict[Save, Member]()
     groups: dict[object, dict[Save, Name]] = {}
     for save, name in named.items():
         if not name.scheme.labelled and name.scheme.alone and not save.entry.name.partition(".")[0].isdecimal():
@@ -189,7 +217,9 @@ def _outright(source: Source, listed: Sequence[tuple[str, Save]]) -> list[Member
     result = []
     for path, save in listed:
         member = placed[save]
-        run = member.run._replace(path=path, top=save.entry.afresh().parent, proven=member.run.proven and not member.tie)
+        run = member.run._replace(
+            path=path, top=save.entry.afresh().parent, proven=member.run.proven and not member.tie
+        )
         result.append(Member(save, run, member.step, member.epoch, member.number))
     return result
 
@@ -204,7 +234,12 @@ def _unglobbed(source: Source, given: list[Member], use: Use) -> list[Member]:
         notice(f"left out, as repeats or as having no weights: {listing(save.entry.label for save in extra)}")
     kept = [member for member in given if member.save not in extra]
     places = {member.save: place for place, member in enumerate(kept)}
-    shuffled = any(places[a.save] > places[b.save] and not a.aside for run in found.runs for a, b in pairwise(run) if a.run.evidence and found.named[a.save].scheme is found.named[b.save].scheme)
+    shuffled = any(
+        places[a.save] > places[b.save] and not a.aside
+        for run in found.runs
+        for a, b in pairwise(run)
+        if a.run.evidence and found.named[a.save].scheme is found.named[b.save].scheme
+    )
     # Two paths may be in alphabetical order by chance.
     if len(kept) == 2 and (not shuffled or len(set(folders)) > 1):
         return kept
@@ -220,7 +255,9 @@ def _with_weights(saves: list[Save], left_out: list[LeftOut]) -> list[Save]:
     """Trainers put optimizer and RNG state in files of their own, beside the weights."""
     kinds = {save: names.family(save.entry.label) for save in saves}
     samples = {kind: save for save, kind in reversed(kinds.items())}
-    empty = {kind for kind, save in samples.items() if len(samples) > 1 and not save.fault() and not save.facts().weights}
+    empty = {
+        kind for kind, save in samples.items() if len(samples) > 1 and not save.fault() and not save.facts().weights
+    }
     if not empty or len(empty) == len(samples):
         return saves
     left_out += (LeftOut(save, "no weights") for save in saves if kinds[save] in empty)
@@ -252,8 +289,8 @@ def _is_copy(save: Save, others: Sequence[Save], named: dict[Save, Name]) -> boo
     folder, scheme = os.path.dirname(save.entry.path) + os.sep, named[save].scheme
     for other in reversed(others):
         theirs = named[other].scheme
-        if other.entry.path.startswith(folder) or named[save].folder.startswith(named[other].folder):
-            if (theirs is not scheme or not scheme.clocks) and (scheme.alias or theirs.clocks):
-                if save.stored().step in (None, other.stored().step) and save.has_weights_of(other):
-                    return True
+        near = other.entry.path.startswith(folder) or named[save].folder.startswith(named[other].folder)
+        possible = near and (theirs is not scheme or not scheme.clocks) and (scheme.alias or theirs.clocks)
+        if possible and save.stored().step in (None, other.stored().step) and save.has_weights_of(other):
+            return True
     return False

@@ -35,10 +35,14 @@ class Ambiguous(Error):
 
 def _declared(source: Source, path: str, change: Mapping[str, Any]) -> dict[str, Any]:
     new = change.get("path", typed(path))
-    paths = [p for old in source.paths for p in ([typed(old)] if old != path else [new] if isinstance(new, str) else new)]
+    paths = [
+        p for old in source.paths for p in ([typed(old)] if old != path else [new] if isinstance(new, str) else new)
+    ]
     keys = {"key": list(map(typed, source.key)), "step": source.step, "metrics": list(map(typed, source.metrics))}
     keys = {"path": None, **keys, **change} | {"path": paths}
-    return {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in keys.items() if value}
+    return {
+        key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in keys.items() if value
+    }
 
 
 def _line(name: str, keys: Mapping[str, Any]) -> str:

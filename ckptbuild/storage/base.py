@@ -112,6 +112,9 @@ class Store(Protocol):
     def open(self, path: str, stamp: Stamp, label: str) -> File:
         """The version of the file that `stamp` describes."""
 
+    def commit(self, path: str) -> str | None:
+        """The revision of a repository at which a path is read."""
+
     def upload(self, source: str, path: str, *, private: bool = False) -> None:
         """Copy a local file to `path`, which appears whole or not at all. On a disk, `private` bars other users."""
 

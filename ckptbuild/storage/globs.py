@@ -22,6 +22,17 @@ def fixed_part(pattern: str) -> str:
     return "/".join(parts[:fixed]) or ("/" if fixed else "")
 
 
+def top_of(root: str, pattern: str) -> Entry:
+    """The folder that all matches lie in."""
+    fixed = fixed_part(pattern)
+    top = Entry.at(root, fixed or ".")
+    if not isinstance(pattern, environment.Filled):
+        return top
+    return _as_typed(
+        top, top, pattern, len([part for part in pattern[len(fixed) :].split("/") if part not in ("", ".")])
+    )
+
+
 def expand(root: str, pattern: str) -> list[Entry]:
     """What matches, sorted. `**` spans folders, and hidden names match only a pattern that starts with a dot."""
     fixed = fixed_part(pattern)
@@ -40,7 +51,9 @@ def _as_typed(match: Entry, top: Entry, pattern: environment.Filled, depth: int)
         typed = pattern.typed + "/.." * depth
     values = {name: os.environ[name] for name in environment.names(pattern.typed)}
     below = match.path.removeprefix(top.path).lstrip("/" + os.sep)
-    return Entry(match.path, "/".join(filter(None, [typed.removeprefix("./"), environment.masked(below, values)])))
+    return Entry(
+        match.path, "/".join(filter(None, [typed.removeprefix("./"), environment.masked(below, values)])) or "."
+    )
 
 
 def may_reach(root: str, pattern: str, path: str) -> bool:

@@ -79,6 +79,9 @@ class LocalStore:
     def open(self, path: str, stamp: Stamp, label: str) -> File:
         return LocalFile(path, stamp, label)
 
+    def commit(self, path: str) -> str | None:
+        return None
+
     def upload(self, source: str, path: str, *, private: bool = False) -> None:
         import shutil
 

@@ -5,8 +5,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from ckptbuild.api import comparing
-from ckptbuild.api.comparing import Comparison, Difference
+from ckptbuild.api.diff import Comparison, Difference, compare
 from ckptbuild.cli.notices import noticing
 from ckptbuild.cli.reply import Reply, table
 from ckptbuild.rules.base import listed
@@ -18,7 +17,7 @@ _WORDS = {"reshaped": "of another shape", "only_first": "only in A", "only_secon
 
 def run(args: argparse.Namespace) -> Reply:
     with noticing(args) as notices:
-        result = comparing.compare(args.first, args.second, listed(args.key))
+        result = compare(args.first, args.second, listed(args.key))
     data = {"first": result.first, "second": result.second, "identical": all(map(_is_same, result.tensors))}
     tensors = [_as_json(tensor) for tensor in result.tensors]
     return Reply(data | _finite(result.total) | {"tensors": tensors, "notices": notices}, _text(result, args.verbose))

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from ckptbuild.api import starting
+from ckptbuild.api import init
 from ckptbuild.cli.notices import noticing
 from ckptbuild.cli.reply import Reply
 from ckptbuild.manifest import load
@@ -11,7 +11,7 @@ from ckptbuild.manifest import load
 
 def run(args: argparse.Namespace) -> Reply:
     with noticing(args) as notices:
-        text = starting.init(args.file, args.run)
+        text = init.init(args.file, args.run)
     command = "ckptbuild" if args.file == load.DEFAULT else f"ckptbuild -f {shlex.quote(args.file)}"
     data = {"manifest": args.file, "text": text, "notices": notices}
     return Reply(data, "" if args.quiet else f"wrote {args.file}; to build it, run: {command}")

@@ -36,6 +36,7 @@ def extend(
     `given` weighs all that were ever summed, and `describe` gives the start of the new index.
     """
     *inputs, newest = work.keyed([*fresh, newest])
+    work.check(inputs or [newest])
     sums, fixed = _added(work, state, inputs, given[len(given) - len(inputs) :])
     offsets, end = {}, len(running_sum.HEADING)
     for tensor in dict.fromkeys(sums.values()):  # tied weights share one sum

@@ -52,7 +52,9 @@ def _of_source(root: str, members: list[Member], metric: str) -> Scores:
         return found or Scores({}, [], (), f"{listing(members[0].source.metrics)} has no scores yet")
     named = _in_names([member for member in members if member.save not in stored.values], metric, bool(stored.values))
     own = Scores(named | stored.values, stored.origins + ["the names"] * bool(named), stored.others)
-    if not lagging and (len(own.values) == len(members) or (own.values and members[-1].save.trainer.logs(members[-1]) is None)):
+    if not lagging and (
+        len(own.values) == len(members) or (own.values and members[-1].save.trainer.logs(members[-1]) is None)
+    ):
         return own
     nearby = nearby_logs(members)
     found = _logged(members, nearby, spellings, {} if lagging else own.values)
@@ -68,24 +70,32 @@ def _of_source(root: str, members: list[Member], metric: str) -> Scores:
 def _stored(members: Sequence[Member], spellings: Sequence[str]) -> Scores:
     """By the name in any case, or by the end of its dotted path. A damaged checkpoint might have had the best."""
     metrics = {member.save: member.save.facts().metrics for member in members}
-    known = dict.fromkeys([*(name for own in metrics.values() for name in own), *members[-1].save.facts().more.get("names", [])])
+    known = dict.fromkeys(
+        [*(name for own in metrics.values() for name in own), *members[-1].save.facts().more.get("names", [])]
+    )
     for spelling in spellings:
-        alike = [spelling] if spelling in known else [n for n in known if f".{n}".lower().endswith(f".{spelling}".lower())]
+        alike = (
+            [spelling] if spelling in known else [n for n in known if f".{n}".lower().endswith(f".{spelling}".lower())]
+        )
         columns = [{save: own[name] for save, own in metrics.items() if name in own} for name in alike]
         if any(column != columns[0] for column in columns):
             raise Error(f"{members[-1].entry}: '{spelling}' could be any of {listing(alike)}; give the whole name")
         if columns:
             steps = {member.save.facts().step for member in members}
-            others = [score for step, score in members[-1].save.trainer.logged(members[-1], alike[0]) if step not in steps]
+            others = [
+                score for step, score in members[-1].save.trainer.logged(members[-1], alike[0]) if step not in steps
+            ]
             return Scores(columns[0], [f"the stored {alike[0]}"], others)
     return Scores({}, [])
 
 
 def _in_names(members: Sequence[Member], metric: str, stored: bool) -> dict[Save, float]:
-    """A folder's name may give a setting, as in bs8_acc4. It counts only if it tells them apart, and nothing else does."""
+    """A folder's name may give a setting, as in bs8_acc4. It counts only where nothing else tells them apart."""
     paths = [member.entry.spelled for member in members]
     shared = os.path.commonprefix(paths).count("/")  # noqa: RUF071
-    other = "".join(rf"(?<!{word}[-_])" for word in ("val", "valid", "train", "test", "eval", "ema"))  # val_loss is not loss
+    other = "".join(
+        rf"(?<!{word}[-_])" for word in ("val", "valid", "train", "test", "eval", "ema")
+    )  # val_loss is not loss
     longer = r"(?!\d+(?:[=:]|(?:[-_]\d+)+\.\d))"  # in acc1_90.5, the 1 belongs to the name
     number = r"[-_=:]?(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
     pattern = re.compile(rf"([a-z]_)?(?<![a-z]){other}{re.escape(metric)}{longer}{number}", re.IGNORECASE)
@@ -93,7 +103,9 @@ def _in_names(members: Sequence[Member], metric: str, stored: bool) -> dict[Save
     for member, path in zip(members, paths, strict=True):
         parts = path.split("/")
         found = pattern.findall("/".join(parts[max(0, (len(parts) - 1 if stored else shared) - metric.count("/")) :]))
-        values = [value for prefix, value in found if not prefix][-1:] or list(dict.fromkeys(value for _, value in found))
+        values = [value for prefix, value in found if not prefix][-1:] or list(
+            dict.fromkeys(value for _, value in found)
+        )
         if len(values) > 1:
             raise Error(f"{member.entry}: its name has several scores that end in '{metric}'; give the whole name")
         if values:
@@ -114,8 +126,8 @@ def nearby_logs(members: Sequence[Member]) -> dict[Member, Logs]:
     """The trainer's own logs, or TensorBoard's in the folder of each run."""
     folders: dict[object, str] = {}
     for member in members:
-        folder = os.path.dirname(member.entry.path) + os.sep
-        folders[member.run.identity] = os.path.commonprefix([folders.get(member.run.identity, folder), folder])  # noqa: RUF071
+        own = os.path.dirname(member.entry.path) + os.sep
+        folders[member.run.identity] = os.path.commonprefix([folders.get(member.run.identity, own), own])  # noqa: RUF071
     made: dict[object, Logs] = {}
     result = {}
     for member in members:
@@ -133,7 +145,9 @@ def _logged(
     members: Sequence[Member], places: Mapping[Member, Logs], spellings: Sequence[str], stored: Mapping[Save, float]
 ) -> Scores | None:
     """None if no log has the metric."""
-    series = {logs: next(filter(None, (list(logs.named(name)) for name in spellings)), []) for logs in {*places.values()}}
+    series = {
+        logs: next(filter(None, (list(logs.named(name)) for name in spellings)), []) for logs in {*places.values()}
+    }
     readers: dict[Log, list[Member]] = {}
     for member in members:
         for log in _nearest(member, series[places[member]]):
@@ -164,7 +178,9 @@ def _nearest(member: Member, logs: Sequence[Log]) -> Iterator[Log]:
     own = member.entry.path.split(os.sep)[:-1]
 
     def nearness(log: Log) -> tuple[int, int]:
-        parts = [os.path.splitext(part)[0] if part == os.path.basename(log.path) else part for part in log.path.split(os.sep)]
+        parts = [
+            os.path.splitext(part)[0] if part == os.path.basename(log.path) else part for part in log.path.split(os.sep)
+        ]
         shared = len(os.path.commonprefix([own, parts]))  # noqa: RUF071
         return shared, len(set(own[shared:]) & set(parts[shared:]))
 
@@ -189,7 +205,9 @@ def _check(log: Log, column: str, scores: Mapping[Save, float | None], stored: M
     """A log that contradicts the checkpoints is another run's, or has another clock."""
     both = [save for save, score in scores.items() if save in stored and score is not None]
     wrong = [save for save in both if not _is_close(scores[save], stored[save])]
-    same_order = len(both) == len(scores) > 2 and sorted(both, key=stored.__getitem__) == sorted(both, key=lambda s: scores[s] or 0)
+    same_order = len(both) == len(scores) > 2 and sorted(both, key=stored.__getitem__) == sorted(
+        both, key=lambda s: scores[s] or 0
+    )
     if wrong and not same_order:
         raise Error(
             f"{log.label}: by its {column}, {wrong[0].entry} has {log.name} {scores[wrong[0]]:g}, but it stores "

@@ -31,8 +31,15 @@ def join(members: Sequence[Member], log: Log) -> tuple[str, dict[Save, float | N
     for save, key in keys.items():
         if key in rows and (other := owners.setdefault(key, save)).entry.path != save.entry.path:
             raise Error(f"{log.label}: its {column} {key} fits both {other.entry} and {save.entry}; {_FILE_COLUMN}")
-    twice = {a[column] for a, b in pairwise(log.rows) if column in a and a | {"score": 0} == b | {"score": 0} and a != b}
-    if len(twice) > 1 and log.columns and not twice.isdisjoint(owners) and (column == "step" or len(twice) == len(rows)):
+    twice = {
+        a[column] for a, b in pairwise(log.rows) if column in a and a | {"score": 0} == b | {"score": 0} and a != b
+    }
+    if (
+        len(twice) > 1
+        and log.columns
+        and not twice.isdisjoint(owners)
+        and (column == "step" or len(twice) == len(rows))
+    ):
         raise Error(f"{log.label}: it has several values of '{log.name}' for each {column}; keep one row for each")
     scores = {save: rows[key]["score"] for save, key in keys.items() if key in rows and _is_whole(rows[key], log)}
     return column, scores, [row["score"] for key, row in rows.items() if key not in owners and row["score"] is not None]
@@ -58,7 +65,11 @@ def _by_file(members: Sequence[Member], log: Log) -> Joined | None:
     files = {re.sub(r"^(\./)+|/$", "", typed.replace("\\", "/")): typed for typed in log.at("file")}
     by_name = {name.rpartition("/")[2]: typed for name, typed in files.items()}
     by_name = by_name if len(by_name) == len(files) else {}
-    keys = {m.save: next((files[n] for n in _spellings(m) if n in files), by_name.get(m.entry.name)) for m in members if files}
+    keys = {
+        m.save: next((files[n] for n in _spellings(m) if n in files), by_name.get(m.entry.name))
+        for m in members
+        if files
+    }
     return Joined("file", keys) if any(keys.values()) else None
 
 
@@ -96,7 +107,11 @@ def _by_evidence(members: Sequence[Member], log: Log) -> Joined | None:
         options = [Joined("epoch", epochs), *([] if log.columns else [Joined("step", epochs)])]
     else:
         numbers = {member.save: member.number for member in placed}
-        options = [Joined(clock, numbers) for clock in ("step", "epoch") if clock != run.clock and (log.columns or not run.clock)]
+        options = [
+            Joined(clock, numbers)
+            for clock in ("step", "epoch")
+            if clock != run.clock and (log.columns or not run.clock)
+        ]
     fitting = [option for option in options if _hits(log, option)]
     fitting = [option for option in fitting if _hits(log, option) == max(_hits(log, other) for other in fitting)]
     if not fitting:
@@ -105,7 +120,9 @@ def _by_evidence(members: Sequence[Member], log: Log) -> Joined | None:
         fact = f"the number in {placed[-1].entry} counts saves, and {log.label} counts {fitting[0].column}s"
         remedy = f"have the trainer name or store each checkpoint's step, or {_FILE_COLUMN}"
         if not _is_beyond(log, fitting[0]):
-            raise Ambiguous(fact, f"{remedy}; or if they are the same, say so", run.source, run.path, order.step_regex(placed))
+            raise Ambiguous(
+                fact, f"{remedy}; or if they are the same, say so", run.source, run.path, order.step_regex(placed)
+            )
         raise Error(f"{fact}; {remedy}")
     if fact := _doubt(placed, log, fitting):
         changes = order.step_regex(placed)
@@ -123,7 +140,9 @@ def _doubt(members: Sequence[Member], log: Log, fitting: Sequence[Joined]) -> st
         return f"it goes on to step {max(logged)}, so the {max(own)} of {members[-1].entry} may count saves or epochs"
     start = min(logged) if log.first_epoch is None or column != "epoch" else log.first_epoch
     # A newest that the log does not reach yet is no evidence where an epoch 0 shows that they count alike.
-    if (start == 0 and 0 not in own and max(own) == max(logged) + 1) or (start == 1 and 0 in own and max(own) < max(logged)):
+    if (start == 0 and 0 not in own and max(own) == max(logged) + 1) or (
+        start == 1 and 0 in own and max(own) < max(logged)
+    ):
         return f"it counts from {start:g}, and the checkpoints seem to count from {1 - start:g}"
     return ""
 
@@ -132,7 +151,7 @@ def _is_beyond(log: Log, joined: Joined) -> bool:
     """Whether the numbers go up by one, while the log runs far past them."""
     own = sorted(key for key in joined.keys.values() if key is not None)
     dense = len(own) < 2 or min(b - a for a, b in pairwise(own)) <= 1
-    return dense and max(log.at(joined.column)) >= 2 * own[-1] + 2
+    return dense and bool(max(log.at(joined.column)) >= 2 * own[-1] + 2)
 
 
 def _hits(log: Log, joined: Joined) -> int:

@@ -1,5 +1,6 @@
 """A run's logs, tables and TensorBoard's alike, as named series of scores."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -74,7 +75,9 @@ class Logs:
         return scalars
 
     def names(self) -> list[str]:
-        tags = (f"{name}{tag}" for _, name, files in self.events.values() for file in files for tag in self._tags(file))
+        """A tag has only those folders in its name that tell it from the others."""
+        shared = os.path.commonprefix([name for _, name, _ in self.events.values()]).rfind("/") + 1  # noqa: RUF071
+        tags = (name[shared:] + tag for _, name, files in self.events.values() for f in files for tag in self._tags(f))
         return list(dict.fromkeys([*(column for table in self.tables for column in self.columns(table)), *tags]))
 
     def named(self, metric: str) -> Iterator[Log]:
@@ -91,11 +94,17 @@ class Logs:
                     log.first_epoch = min(row["epoch"] for row in (*every, *log.rows) if "epoch" in row)
                 yield log
         for folder, name, files in self.events.values():
-            wanted = {f"{outer}{metric}".removeprefix(name) for outer in ("", name, *_outer(name)) if f"{outer}{metric}".startswith(name)}
+            wanted = {
+                f"{outer}{metric}".removeprefix(name)
+                for outer in ("", name, *_outer(name))
+                if f"{outer}{metric}".startswith(name)
+            }
             for tag in wanted:
                 points = [point for file in files if tag in self._tags(file) for point in self._points(file, tag)]
                 if points:
-                    rows = [{"step": step, "score": score} for step, score, _ in sorted(points, key=lambda point: point[2])]
+                    rows = [
+                        {"step": step, "score": score} for step, score, _ in sorted(points, key=lambda point: point[2])
+                    ]
                     yield Log(folder, name + tag, rows)
 
     def _rows(self, table: Entry, column: str) -> list[dict[str, Any]]:

@@ -1,8 +1,18 @@
-"""A module for each trainer, which recognises its checkpoints by positive evidence, and gives their clock and scores."""
+"""A module for each trainer, which knows its checkpoints by positive evidence and gives their clock and scores."""
 
 from typing import TYPE_CHECKING
 
-from ckptbuild.runs.trainers import accelerate, diffusers, huggingface, keras, lightning, orbax, speechbrain, tensorflow, ultralytics
+from ckptbuild.runs.trainers import (
+    accelerate,
+    diffusers,
+    huggingface,
+    keras,
+    lightning,
+    orbax,
+    speechbrain,
+    tensorflow,
+    ultralytics,
+)
 from ckptbuild.runs.trainers.base import Facts, Trainer
 from ckptbuild.storage.entries import Entry
 

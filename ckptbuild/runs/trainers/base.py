@@ -90,7 +90,7 @@ class Trainer:
         yield from ()
 
     def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
-        """The column of a log that has its clock, and the checkpoint's value in it. None leaves that to the evidence."""
+        """The column of a log that has its clock, and the checkpoint's value in it. None if it cannot tell."""
         return None
 
 

@@ -90,7 +90,9 @@ class HuggingFace(Trainer):
                     run = kept
                 else:
                     paths = [{"path": [member.entry.label for member in part]} for part in (kept, old)]
-                    fact = f"the logs in {first.entry} and {second.entry} contradict each other, so they are of two runs"
+                    fact = (
+                        f"the logs in {first.entry} and {second.entry} contradict each other, so they are of two runs"
+                    )
                     doubt = Ambiguous(fact, "list one", first.source, first.run.path, paths)
                     run = [member._replace(doubt=doubt, tie=doubt) for member in run]
                 break
@@ -103,7 +105,11 @@ class HuggingFace(Trainer):
         if metric.startswith("train/"):
             return [metric, metric.removeprefix("train/")]
         names = [stored] if stored.startswith(("eval_", "test_")) else [f"eval_{stored}", stored]
-        return [form for name in names for form in (name, re.sub(r"^(eval|test)_|^", lambda m: f"{m[1] or 'train'}/", name, count=1))]
+        return [
+            form
+            for name in names
+            for form in (name, re.sub(r"^(eval|test)_|^", lambda m: f"{m[1] or 'train'}/", name, count=1))
+        ]
 
     def logged(self, member: "Member", metric: str) -> Iterator[tuple[int, float]]:
         def read(entry: Entry) -> list[tuple[int, float]]:

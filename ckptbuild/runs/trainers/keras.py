@@ -24,7 +24,9 @@ class Keras(Trainer):
 
     def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
         graph = checkpoint.items if checkpoint.format in ("tf_checkpoint", "saved_model") else ()
-        return checkpoint.format == "keras" or any(key.startswith(("layer_with_weights-", "_operations/")) for key in graph)
+        return checkpoint.format == "keras" or any(
+            key.startswith(("layer_with_weights-", "_operations/")) for key in graph
+        )
 
     def spellings(self, metric: str) -> Sequence[str]:
         folder = "validation" if metric.startswith("val_") else "train"

@@ -32,7 +32,7 @@ class Lightning(Trainer):
         from ckptbuild.runs.stored import lookup, number, numbers, whole
 
         facts, values = super().describe(checkpoint, entry), checkpoint.values
-        metrics, lagging, branch = {}, False, set()
+        metrics, lagging, branch = {}, False, set[str]()
         for key, monitor, kept in _monitored(values):  # `current_score` can be another checkpoint's
             for name, score in kept.items():
                 if entry.path.replace("\\", "/").endswith(name) and (found := number(score)) is not None:
@@ -72,13 +72,20 @@ class Lightning(Trainer):
 
 
 def _monitored(values: Mapping[Any, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each ModelCheckpoint's settings, its metric, and the scores of the files that it keeps, by the end of their paths."""
+    """Each ModelCheckpoint's settings, its metric, and the scores of the files it keeps, by their paths' ends."""
     callbacks = values.get("callbacks")
     for key, state in callbacks.items() if isinstance(callbacks, dict) else ():
-        if isinstance(state, dict) and isinstance(state.get("monitor"), str) and isinstance(state.get("best_k_models"), dict):
+        if (
+            isinstance(state, dict)
+            and isinstance(state.get("monitor"), str)
+            and isinstance(state.get("best_k_models"), dict)
+        ):
             folder = str(state.get("dirpath")).replace("\\", "/")
             kept = {str(path).replace("\\", "/"): score for path, score in state["best_k_models"].items()}
-            ends = {path: path.removeprefix(folder) if path.startswith(folder) else f"/{os.path.basename(path)}" for path in kept}
+            ends = {
+                path: path.removeprefix(folder) if path.startswith(folder) else f"/{os.path.basename(path)}"
+                for path in kept
+            }
             yield str(key), state["monitor"], {ends[path]: score for path, score in kept.items()}
 
 
@@ -106,7 +113,7 @@ def _logged_steps(member: "Member") -> list[int]:
 
 
 def _fork(old: "list[Member]", new: "list[Member]") -> int | None:
-    """The first step that a version logged, if it went on from another. It has its settings, and its log starts late."""
+    """The first step that a version logged, if it went on from another: same settings, and a log that starts late."""
     parent, child = old[-1], new[-1]
     if not 0 <= _version_number(parent) < _version_number(child):
         return None
@@ -130,12 +137,15 @@ def _resumed(old: "list[Member]", new: "list[Member]", fork: int, left_out: "lis
 
 
 def _latest_branch(run: "list[Member]", left_out: "list[LeftOut]") -> "list[Member]":
-    """In one folder, a save whose name was taken is the later. What follows it lists it among the files that it keeps."""
+    """In one folder, a save whose name was taken is the later. Each save after it lists it among those it keeps."""
     from ckptbuild.runs.member import LeftOut
     from ckptbuild.runs.source import Ambiguous
 
     placed = [member for member in run if not member.aside]
-    turns = {m.save: int(found[1]) if (found := _TAKEN.search(m.entry.name)) and "last" not in m.entry.name else 0 for m in placed}
+    turns = {
+        m.save: int(found[1]) if (found := _TAKEN.search(m.entry.name)) and "last" not in m.entry.name else 0
+        for m in placed
+    }
     again = [member for member in placed if turns[member.save] == max(turns.values()) > 0]
     if not again or not all(member.tie for member in again[:1]):
         return run
@@ -148,10 +158,14 @@ def _latest_branch(run: "list[Member]", left_out: "list[LeftOut]") -> "list[Memb
             old.append(member)
         elif not any(_TAKEN.search(name) for name in branch):
             unsure.append(member)
-    left_out += (LeftOut(member.save, "abandoned", f"which the run abandoned before it saved {again[0].entry}") for member in old)
+    left_out += (
+        LeftOut(member.save, "abandoned", f"which the run abandoned before it saved {again[0].entry}") for member in old
+    )
     live, doubt = [member for member in run if member not in old], None
     if unsure:
         fact = f"{unsure[0].entry} may be from before or after the run went back and saved {again[0].entry}"
         lists = [[m.entry.label for m in live if not m.aside and (both or m not in unsure)] for both in (True, False)]
-        doubt = Ambiguous(fact, "list the checkpoints", run[0].source, run[0].run.path, [{"path": paths} for paths in lists])
+        doubt = Ambiguous(
+            fact, "list the checkpoints", run[0].source, run[0].run.path, [{"path": paths} for paths in lists]
+        )
     return [member._replace(tie=None, doubt=doubt) for member in live]

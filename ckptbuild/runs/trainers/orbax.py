@@ -22,4 +22,6 @@ class Orbax(Trainer):
 
         facts, file = super().describe(checkpoint, entry), beside(entry, "metrics/metrics")
         given = file.json() if file else {}
-        return facts._replace(metrics={**facts.metrics, **finite(dict(numbers(given) if isinstance(given, dict) else ()))})
+        return facts._replace(
+            metrics={**facts.metrics, **finite(dict(numbers(given, "metrics.") if isinstance(given, dict) else ()))}
+        )

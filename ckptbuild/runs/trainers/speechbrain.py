@@ -42,4 +42,6 @@ class SpeechBrain(Trainer):
         facts = super().describe(checkpoint, entry)
         time = facts.metrics.get("unixtime")
         metrics = {name: score for name, score in facts.metrics.items() if name not in ("unixtime", "global_step")}
-        return facts._replace(counter=None if time is None else round(time * 1e6), metrics=metrics, names_tell_time=time is None)
+        return facts._replace(
+            counter=None if time is None else round(time * 1e6), metrics=metrics, names_tell_time=time is None
+        )

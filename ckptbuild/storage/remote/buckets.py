@@ -69,6 +69,9 @@ class Bucket:
 
         return lambda buffer, offset: persist(lambda: attempt(buffer, offset), self._url(key), self.credentials)
 
+    def commit(self) -> str | None:
+        return None
+
     def upload(self, source: str, key: str) -> None:
         part = max(_PART, os.path.getsize(source) // _PARTS)
         options = {"chunk_size": part, "max_concurrency": max(1, _UPLOADING // part)}

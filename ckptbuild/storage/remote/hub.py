@@ -76,6 +76,9 @@ class Repository:
             headers |= self.headers
         return self.hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60)
 
+    def commit(self) -> str | None:
+        return self._present().commit
+
     def upload(self, source: str, key: str) -> None:
         self.remove(key)
 

@@ -27,6 +27,8 @@ class Provider(Protocol):
     def reader(self, key: str, stamp: Stamp, label: str) -> Fetch:
         """Reads that version of a file, and no other."""
 
+    def commit(self) -> str | None: ...
+
     def upload(self, source: str, key: str) -> None: ...
 
     def remove(self, key: str) -> None: ...
@@ -92,6 +94,9 @@ class RemoteStore:
 
     def open(self, path: str, stamp: Stamp, label: str) -> File:
         return RemoteFile(path, stamp, label, self.provider.reader(self._key(path), stamp, label))
+
+    def commit(self, path: str) -> str | None:
+        return self.provider.commit()
 
     def upload(self, source: str, path: str, *, private: bool = False) -> None:
         self.provider.upload(source, self._key(path))

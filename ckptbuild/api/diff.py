@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ckptbuild import progress
 from ckptbuild.api.checkpoints import TensorInfo, info_of
-from ckptbuild.api.runs import Run
+from ckptbuild.api.runs import Inspection
 from ckptbuild.errors import listing
 from ckptbuild.rules.actions.averaging import Averaging
 from ckptbuild.storage import entries
@@ -34,8 +34,8 @@ class Comparison(NamedTuple):
 
 def compare(first: str, second: str, keys: Sequence[str] = ()) -> Comparison:
     """A run stands for its newest checkpoint. Weights are found and matched as an average's inputs are."""
-    members = [Run(path).newest() for path in (first, second)]
-    checkpoints = Averaging({}, "", [keys, keys]).keyed([member.open() for member in members])
+    members = [Inspection(path).newest() for path in (first, second)]
+    checkpoints = Averaging({}, "", [keys, keys]).keyed([member.save.open() for member in members])
     ours, theirs = map(_weights, checkpoints)
     shared = [name for name in ours if name in theirs]
     if not shared and (groups := max(map(names.groups, checkpoints), key=len))[1:]:
