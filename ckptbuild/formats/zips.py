@@ -5,7 +5,6 @@ offsets past 32 bits go in a zip64 extra field.
 """
 
 import struct
-import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from ckptbuild.tensors.crc import CRC32
 from ckptbuild.tensors.dtypes import UINT8, DType
 from ckptbuild.tensors.layout import Late, Part
 from ckptbuild.tensors.sources import Source, Stored, Tally, checksummed
-from ckptbuild.tensors.tensor import Constant, Shape, Tensor
+from ckptbuild.tensors.tensor import Constant, Shape, Tensor, Unpacked
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo
@@ -133,27 +132,21 @@ class _Member(Stored):
 class _Inflated(_Member):
     """Deflate cannot seek, so a member is unpacked to a temporary file, which lasts until its last block is read."""
 
-    __slots__ = ("lock", "spool", "unread")
+    __slots__ = ("spool",)
     seekable = False
 
     def __init__(self, archive: Archive, info: "ZipInfo", dtype: DType, shape: Shape, skip: int, stored: int) -> None:
         super().__init__(archive, info, dtype, shape, skip, stored)
-        self.lock = threading.Lock()
-        self.spool: File | None = None
-        self.unread = 0
+        self.spool: Unpacked[File] = Unpacked(self.count)
 
     def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         data = scratch.take((stop - start) * self.dtype.size)
-        with self.lock, self.archive.translating(BadFile, f"'{self.name}' is damaged"):
-            if self.spool is None:
-                with self.archive.zip.open(self.info) as member:
-                    self.spool = spooled(self.name, self.info.file_size, iter(partial(member.read, 1 << 20), b""))
-                self.unread = self.count
-            self.spool.read_into(data, self.skip + start * self.dtype.size)
-            self.unread -= stop - start
-            if self.unread <= 0:
-                self.spool = None
+        self.spool.for_reading(stop - start, self._inflate).read_into(data, self.skip + start * self.dtype.size)
         return data
+
+    def _inflate(self) -> File:
+        with self.archive.translating(BadFile, f"'{self.name}' is damaged"), self.archive.zip.open(self.info) as member:
+            return spooled(self.name, self.info.file_size, iter(partial(member.read, 1 << 20), b""))
 
 
 def lay_out(members: Iterable[tuple[str, Iterable[bytes | Tensor]]]) -> list[Part]:

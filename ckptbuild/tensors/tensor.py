@@ -2,8 +2,10 @@
 
 import math
 import struct
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 from ckptbuild import limits
 from ckptbuild.storage import digests
@@ -14,6 +16,7 @@ from ckptbuild.tensors.dtypes import DType
 BLOCK = 1 << 18
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 _SCALARS = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "uint64": "Q", "uint32": "I"}
 
@@ -102,3 +105,19 @@ class Constant(Tensor):
 
     def settings(self) -> object:
         return digests.of_bytes(self.data)
+
+
+class Unpacked(Generic[T]):
+    """What a tensor must unpack whole to give any block. It is kept until `count` elements have been read."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.unread, self.lock = count, 0, threading.Lock()
+
+    def for_reading(self, count: int, unpack: Callable[[], T]) -> T:
+        with self.lock:
+            if self.unread <= 0:
+                self.whole, self.unread = unpack(), self.count
+            whole, self.unread = self.whole, self.unread - count
+            if self.unread <= 0:
+                del self.whole
+        return whole

@@ -1,10 +1,8 @@
 """A tensor seen through an offset and strides, as PyTorch stores one."""
 
-import threading
-
 from ckptbuild import limits
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor
+from ckptbuild.tensors.tensor import Shape, Tensor, Unpacked
 
 
 def row_major(shape: Shape) -> Shape:
@@ -22,7 +20,7 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
 class View(Tensor):
     """Offset and strides count elements of `base`. A `tied` view shows a tensor that has a name of its own."""
 
-    __slots__ = ("base", "contiguous", "gathered", "lock", "offset", "span", "strides", "tied", "unread")
+    __slots__ = ("base", "contiguous", "gathered", "offset", "span", "strides", "tied")
 
     def __init__(self, base: Tensor, shape: Shape, offset: int, strides: Shape, *, tied: bool = False) -> None:
         super().__init__(base.dtype, shape, (base,))
@@ -35,9 +33,7 @@ class View(Tensor):
         self.strides = strides
         self.tied = tied
         self.contiguous = is_contiguous(shape, strides)
-        self.lock = threading.Lock()
-        self.gathered: memoryview | None = None
-        self.unread = 0
+        self.gathered: Unpacked[memoryview] = Unpacked(self.count)
 
     def settings(self) -> tuple[Shape, int, Shape]:
         return self.shape, self.offset, self.strides
@@ -53,23 +49,14 @@ class View(Tensor):
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         if self.contiguous:
             return self.base.read(self.offset + start, self.offset + stop, scratch)
-        # Any block may need elements from all over the base. So gather once, and let go after the last block.
-        with self.lock:
-            if self.gathered is None:
-                self.gathered, self.unread = self._gather(scratch), self.count
-            data = self.gathered[start * self.dtype.size : stop * self.dtype.size]
-            self.unread -= stop - start
-            if self.unread <= 0:
-                self.gathered = None
-        return data
+        # Any block may need elements from all over the base.
+        whole = self.gathered.for_reading(stop - start, lambda: self._gather(scratch))
+        return whole[start * self.dtype.size : stop * self.dtype.size]
 
     def _gather(self, scratch: Scratch) -> memoryview:
         import numpy as np
 
-        size, mark, span = self.dtype.size, scratch.used, bytearray()
-        for start in range(self.offset, self.offset + self.span, BLOCK):
-            span += self.base.read(start, min(start + BLOCK, self.offset + self.span), scratch)
-            scratch.used = mark
+        size, span = self.dtype.size, View(self.base, (self.span,), self.offset, (1,)).load(scratch)
         strides = [step * size if length > 1 else 0 for step, length in zip(self.strides, self.shape, strict=True)]
         element = f"u{size}" if size <= 8 else f"V{size}"
         return np.ndarray(self.shape, element, span, strides=strides).copy().reshape(-1).view(np.uint8).data

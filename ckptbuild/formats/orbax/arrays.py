@@ -16,7 +16,7 @@ from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import layout
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.sources import Source, Stored
-from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, as_shape
+from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, Unpacked, as_shape
 
 Path = tuple[str, ...]
 
@@ -101,7 +101,7 @@ class Tree:
 class Array(Source):
     """A chunk, often the whole array, can only be decompressed in order. So each is, once, into a temporary file."""
 
-    __slots__ = ("array", "item", "lock", "plain", "unpacked", "unread")
+    __slots__ = ("array", "item", "plain", "unpacked")
     seekable = False
 
     def __init__(self, item: Tree, name: str, array: Any, *, plain: bool) -> None:
@@ -109,9 +109,7 @@ class Array(Source):
         self.item = item
         self.array = array
         self.plain = plain  # whether it was a Python number
-        self.lock = threading.Lock()
-        self.unpacked: Tensor | None = None
-        self.unread = 0
+        self.unpacked: Unpacked[Tensor] = Unpacked(self.count)
 
     def _bytes(self, box: tuple[slice, ...] = ()) -> memoryview:
         with self.item.translating(self.name, BadFile):
@@ -121,14 +119,7 @@ class Array(Source):
     def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         if self.count <= BLOCK:
             return self._bytes()[start * self.dtype.size : stop * self.dtype.size]
-        with self.lock:
-            if self.unpacked is None:
-                self.unpacked, self.unread = self._unpack(), self.count
-            data = self.unpacked.read(start, stop, scratch)
-            self.unread -= stop - start
-            if self.unread <= 0:
-                self.unpacked = None
-        return data
+        return self.unpacked.for_reading(stop - start, self._unpack).read(start, stop, scratch)
 
     def _chunk(self, zarr: dict[str, Any], corner: Shape, shape: Shape) -> Iterator[bytes | memoryview]:
         """tensorstore holds a chunk three times over, so those of Orbax's default encoding are streamed."""
