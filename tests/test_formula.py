@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ckptbuild.storage import threads
-from ckptbuild.tensors import gpu, sums
+from ckptbuild.tensors import kernels
+from ckptbuild.tensors.kernels.pytorch import TorchBackend
 from ckptbuild.tensors.tensor import BLOCK
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -31,7 +32,7 @@ def average(request, project, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     if request.param == "torch on the CPU":
-        monkeypatch.setattr(sums, "fold_on", lambda device, fold=gpu.TorchFold("cpu"): fold)  # noqa: B008
+        monkeypatch.setattr(kernels, "backend", lambda device, run=TorchBackend("cpu"): run)  # noqa: B008
     device = "cuda" if request.param == "cuda" else "cpu"
 
     def run(states, keys="method: mean", *, fails=False):

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors import kernels
 from ckptbuild.tensors.arrays import values
 from ckptbuild.tensors.dtypes import FLOAT16, FLOAT32, DType
+from ckptbuild.tensors.kernels.value import Value
 from ckptbuild.tensors.pipeline import each_block
-from ckptbuild.tensors.sums import fold_on
 from ckptbuild.tensors.tensor import Tensor
 
 # The smallest magnitudes that round to infinity.
@@ -79,6 +80,12 @@ class Worst:
                 self.error, self.name = error, name
 
 
+def _halve(elements: list[Value], _: object) -> tuple[Value, Value]:
+    """A kernel, since NumPy converts float16 several times slower. The difference is exact."""
+    half = elements[0].to(FLOAT16)
+    return half, elements[0] - half.to(FLOAT32)
+
+
 class Halved(Tensor):
     """A float32 tensor as float16."""
 
@@ -89,11 +96,9 @@ class Halved(Tensor):
         self.name, self.worst = name, worst
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
-        fold = fold_on("cpu")  # NumPy converts float16 several times slower
         data = self.inputs[0].read(start, stop, scratch)
         out, differences = scratch.take(len(data) // 2), scratch.take(len(data))
-        fold([data], (FLOAT32,), [1.0], 1.0, out, FLOAT16, scratch)
-        fold([data, out], (FLOAT32, FLOAT16), [1.0, -1.0], 1.0, differences, FLOAT32, scratch)
+        kernels.backend("cpu")((_halve, (FLOAT32,), ()), [data], [], [out, differences], scratch)
         self.worst.see(self.name, values(differences, FLOAT32))
         return out
 

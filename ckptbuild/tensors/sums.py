@@ -1,37 +1,34 @@
 """Weighted sums of tensors. An average is one, and so is a cast."""
 
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, reduce
+from operator import add
 
 from ckptbuild import progress
-from ckptbuild.errors import listing
+from ckptbuild.errors import Error, listing
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors import nans
+from ckptbuild.tensors import kernels, nans
 from ckptbuild.tensors.checkpoint import Item
-from ckptbuild.tensors.dtypes import FLOAT64, DType, real
+from ckptbuild.tensors.dtypes import BFLOAT16, EXPONENT, FLOAT16, FLOAT32, FLOAT64, DType, real
+from ckptbuild.tensors.kernels.value import Value
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
 
-# (blocks, their types, weights, divisor, out, its type, scratch). `out` may be the first block. The result is False
-# if an element is special: its result is not finite, or it is -0.0 in the last block and a weight is negative.
-Fold = Callable[[Sequence[memoryview], tuple[DType, ...], Sequence[float], float, memoryview, DType, Scratch], bool]
-
-VARIANCE = re.compile(r"running_var|moving_variance|batch_?normalization[^/]*/vars/3$")
+_VARIANCE = re.compile(r"running_var|moving_variance|batch_?normalization[^/]*/vars/3$")
 _GROUP = 8  # inputs held at once. Further ones are added to a float64 subtotal, which changes no bit.
+# Processors differ in the NaN that they make, so every computed one becomes this.
+_NAN = {FLOAT64: 0x7FF8 << 48, FLOAT32: 0x7FC0 << 16, FLOAT16: 0x7E00, BFLOAT16: 0x7FC0}
 
 
-@cache
-def fold_on(device: str) -> Fold:
-    # `auto` is the CPU: reading is the limit, and no measured size repays starting CUDA (docs/scale.md).
-    if device in ("cpu", "auto"):
-        from ckptbuild.tensors.kernel import fold
-
-        return fold
-    from ckptbuild.tensors.gpu import TorchFold
-
-    return TorchFold(device)
+def weighted_sum(elements: list[Value], scalars: list[Value], dtype: DType, subtracts: bool) -> tuple[Value, Value]:
+    """The kernel. An element is special if its result is not finite, or if it is -0.0 in the last of a subtraction."""
+    *weights, divisor = scalars
+    total = reduce(add, (weight * x.to(FLOAT64) for weight, x in zip(weights, elements, strict=True)))
+    result, last = (total / divisor).to(dtype), elements[-1]
+    special = (result.bits() & EXPONENT[dtype]).equals(EXPONENT[dtype])
+    return result, special | last.bits().equals(-1 << 8 * last.dtype.size - 1) if subtracts else special
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Sum(Tensor):
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         formula, dtype = self.formula, real(self.dtype)
-        fold = fold_on(formula.device)
+        run = kernels.backend(formula.device)
         out = scratch.take((stop - start) * self.dtype.size)
         mark = scratch.used
         subtotal = scratch.take(len(out) // dtype.size * 8) if len(self.inputs) > _GROUP else out
@@ -72,25 +69,63 @@ class Sum(Tensor):
             weights = formula.weights[first : first + _GROUP]
             if first:
                 blocks, dtypes, weights = [subtotal, *blocks], (FLOAT64, *dtypes), [1.0, *weights]
-            if first + _GROUP < len(self.inputs):
-                fold(blocks, dtypes, weights, 1.0, subtotal, FLOAT64, scratch)
-            else:
-                ordinary = fold(blocks, dtypes, weights, formula.divisor, out, dtype, scratch)
+            last = first + _GROUP >= len(self.inputs)
+            target, kind, divisor = (out, dtype, formula.divisor) if last else (subtotal, FLOAT64, 1.0)
+            variant = weighted_sum, dtypes, (kind, min(weights) < 0)
+            (special,) = run(variant, blocks, (*weights, divisor), (target,), scratch)
             scratch.used = floor
         scratch.used = mark
-        if not ordinary or ((formula.subtracts or dtype == FLOAT64) and self._is_delicate()):
-            from ckptbuild.tensors.special import settle
-
-            settle(self, start, stop, out, scratch)
+        if special or ((formula.subtracts or dtype == FLOAT64) and self._is_delicate()):
+            self.settle(start, stop, out, scratch)
         return out
 
     def _is_delicate(self) -> bool:
-        """Whether each block needs settling. Elsewhere, rounding gives equal inputs their bits back by itself."""
+        """Whether each block needs fixing. Elsewhere, rounding gives equal inputs their bits back by itself."""
         formula, count = self.formula, len(self.inputs)
-        if formula.subtracts and (count > _GROUP or formula.divisor < 0 or VARIANCE.search(self.name)):
+        if formula.subtracts and (count > _GROUP or formula.divisor < 0 or _VARIANCE.search(self.name)):
             return True
         wide = FLOAT64 in (real(self.dtype), real(self.inputs[-1].dtype))
         return wide and formula.keeps and not formula.subtotal and count > 1
+
+    def settle(self, start: int, stop: int, out: memoryview, scratch: Scratch) -> None:
+        """The slow, rare part: values that all inputs share, NaNs, infinities and negative variances."""
+        import numpy as np
+
+        from ckptbuild.tensors.arrays import bits, values
+
+        name, formula, dtype, kind = self.name, self.formula, real(self.dtype), real(self.inputs[-1].dtype)
+        newest = self.inputs[-1].read(start, stop, scratch)
+        with np.errstate(invalid="ignore"):  # as when a signalling NaN is widened
+            reference, mark = values(newest, kind).astype(np.float64), scratch.used
+            same = ~np.isfinite(reference) if formula.subtotal else np.full(len(reference), formula.keeps)
+            culprit = np.full(len(reference), -1, np.int32)  # an input that is not finite there
+            for index, term in enumerate(self.inputs):
+                numbers = values(term.read(start, stop, scratch), real(term.dtype)).astype(np.float64)
+                same &= numbers.view(np.uint64) == reference.view(np.uint64)
+                culprit[~np.isfinite(numbers)] = index
+                scratch.used = mark
+
+        kept = newest
+        if kind != dtype:
+            kept = scratch.take(len(out))
+            kernels.backend(formula.device)((weighted_sum, (kind,), (dtype, False)), [newest], [1, 1], [kept], scratch)
+            bits(kept, dtype)[np.isnan(values(kept, dtype))] = _NAN[dtype]
+        bits(out, dtype)[np.isnan(values(out, dtype))] = _NAN[dtype]
+        np.copyto(bits(out, dtype), bits(kept, dtype), where=same)
+
+        result, label = values(out, dtype), formula.labels[-1]
+        if not formula.allow_nonfinite:
+            if len(spoilt := culprit[(culprit >= 0) & ~same]):
+                raise Error(
+                    f"{formula.labels[spoilt[0]]}: '{name}' holds a NaN or an infinity; "
+                    "leave that checkpoint out, or set 'nonfinite: allow'"
+                )
+            if name in formula.nan_free and np.isnan(result[culprit >= 0]).any():
+                raise nans.nan_error(label, name)
+            if (~np.isfinite(result) & (culprit < 0)).any():
+                raise Error(f"{label}: '{name}' overflows {self.dtype.name}; choose a 'dtype' with more range")
+        if formula.subtracts and _VARIANCE.search(name) and (result < 0).any():
+            raise Error(f"the weights make the variance '{name}' negative; list it under 'copy' to take the newest")
 
 
 class Sums:
