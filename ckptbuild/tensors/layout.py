@@ -51,17 +51,14 @@ def size_of(part: Part) -> int:
 
 def write(layout: Layout, output: str) -> None:
     """Write the files in order, at a path where nothing is yet."""
-
-    def path(name: str) -> str:
-        return os.path.join(output, name) if name else output
-
     for file in layout:
+        names, size = (file.names, file.size) if isinstance(file, Cut) else ([file.name], sys.maxsize)
+        paths = [os.path.join(output, name) if name else output for name in names]
         if isinstance(file, Made):
-            os.makedirs(os.path.dirname(path(file.name)), exist_ok=True)
-            file.make(path(file.name))
+            os.makedirs(os.path.dirname(paths[0]), exist_ok=True)
+            file.make(paths[0])
         else:
-            names, cut = (file.names, file.size) if isinstance(file, Cut) else ([file.name], sys.maxsize)
-            with Sink([path(name) for name in names], cut) as sink:
+            with Sink(paths, size) as sink:
                 _fill(sink, file.parts)
 
 
@@ -80,5 +77,5 @@ def _fill(sink: Sink, parts: Sequence[Part]) -> None:
             between[-1][1].append(part)
     each_block(tensors, lambda index, start, data: sink.write(data, offsets[index] + start * tensors[index].dtype.size))
     for offset, run in between:
-        if run:
-            sink.write(memoryview(b"".join(part.make() if isinstance(part, Late) else part for part in run)), offset)
+        if data := b"".join(part.make() if isinstance(part, Late) else part for part in run):
+            sink.write(memoryview(data), offset)

@@ -43,7 +43,8 @@ class Tree:
 
         copy = tempfile.TemporaryDirectory()
         weakref.finalize(self, copy.cleanup)
-        layout.write([layout.Laid(name, [Stored.whole(file.open())]) for name, file in self.files.items()], copy.name)
+        files = [layout.Laid(name, [Stored.whole(file.open())]) for name, file in self.files.items()]
+        layout.write(files, copy.name)
         return copy.name
 
     @contextmanager

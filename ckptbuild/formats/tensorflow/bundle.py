@@ -90,4 +90,5 @@ def files(tensors: Mapping[str, Tensor], prefix: str) -> list[Laid]:
             offset += tensor.nbytes
         return table.dump(rows)
 
-    return [Laid(prefix + shard_suffix(0, 1), list(laid.values())), Laid(f"{prefix}.index", [Late(0, index)])]
+    shard = Laid(prefix + shard_suffix(0, 1), list(laid.values()))
+    return [shard, Laid(f"{prefix}.index", [Late(0, index)])]
