@@ -15,7 +15,7 @@ from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES, DType
-from ckptbuild.tensors.sources import Source, sources_of
+from ckptbuild.tensors.sources import FileTensor, sources_of
 from ckptbuild.tensors.tensor import Shape, Tensor, as_shape
 
 _METADATA = ".metadata"
@@ -43,7 +43,7 @@ def read(entry: Entry) -> Checkpoint:
             level[name] = trees.Leaf(_tensor(entry, key, description.state, blobs))
         else:  # perhaps a step or a score. An optimizer's settings are many, and are neither.
             level[name] = None if "param_groups" in parents else _value(blobs[key, None])
-    items = trees.survey(tree).items
+    items = trees.classify(tree).items
     return Checkpoint(
         entry.label, "torch_distributed", items, values=tree, suffix=".safetensors", written_as="safetensors"
     )
@@ -115,7 +115,7 @@ def _tensor(entry: Entry, key: str, fields: dict[str, Any], blobs: dict[tuple[st
     return pieces[0].tensor if len(pieces) == 1 else whole
 
 
-class _Chunk(Source):
+class _Chunk(FileTensor):
     """Parses its archive when first read, so that opening a checkpoint costs nothing for the chunks left alone."""
 
     __slots__ = ("lock", "saved")
@@ -133,7 +133,7 @@ class _Chunk(Source):
     def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         with self.lock:
             saved = self.saved = self.saved or self._open(scratch)
-        return saved.fetch(start, stop, scratch) if isinstance(saved, Source) else saved.read(start, stop, scratch)
+        return saved.fetch(start, stop, scratch) if isinstance(saved, FileTensor) else saved.read(start, stop, scratch)
 
     def _open(self, scratch: Scratch) -> Tensor:
         from ckptbuild.formats.pytorch.reader import load
@@ -144,7 +144,7 @@ class _Chunk(Source):
             (saved,) = (item.tensor for item in load(self.file).items.values())
             if (saved.dtype, saved.shape) != (self.dtype, self.shape):
                 raise ValueError(f"it is not as {_METADATA} describes it")
-        if isinstance(saved, Source):  # its checksum becomes ours, so that each block is hashed only once
+        if isinstance(saved, FileTensor):  # its checksum becomes ours, so that each block is hashed only once
             self.crc, self.stored = saved.crc, saved.stored
         else:  # a view may skip part of the storage that the checksum covers
             for source in sources_of([saved]):

@@ -13,7 +13,7 @@ from ckptbuild.errors import Error
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
-from ckptbuild.tensors.layout import Laid, Layout, Part
+from ckptbuild.tensors.layout import FileLayout, Layout, Part
 from ckptbuild.tensors.sums import Casts
 from ckptbuild.tensors.tensor import Shape, Tensor
 
@@ -57,7 +57,7 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         data: list[Part] = [pickle.BINBYTES8 + tensor.nbytes.to_bytes(8, "little"), tensor]
         entries += [_pickled(name), *_array(f"<{CODES[tensor.dtype]}", tensor.shape, data), pickle.SETITEM]
     whole = _array("|O", (), [pickle.EMPTY_LIST, *entries, pickle.APPEND])
-    return [Laid("", [header("|O", ()), pickle.PROTO + b"\4", *whole, pickle.STOP])]
+    return [FileLayout("", [header("|O", ()), pickle.PROTO + b"\4", *whole, pickle.STOP])]
 
 
 def _pickled(value: object) -> bytes:

@@ -17,7 +17,7 @@ from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import BFLOAT16, DTYPES, DType
-from ckptbuild.tensors.layout import Laid, Layout, Made
+from ckptbuild.tensors.layout import CustomFile, FileLayout, Layout
 from ckptbuild.tensors.sources import sources_of
 from ckptbuild.tensors.sums import Casts
 from ckptbuild.tensors.tensor import Shape, Tensor, as_shape
@@ -127,7 +127,9 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         code = "V2" if untyped else npy.CODES[tensor.dtype]
         order, tensor = (">", _Swapped(tensor)) if name in big_endian else ("<", tensor)
         members.append((f"{name}.npy", [npy.header(order + code, tensor.shape), tensor]))
-    return [Made("", partial(_deflate, members)) if options.get("compress") else Laid("", zips.lay_out(members))]
+    return [
+        CustomFile("", partial(_deflate, members)) if options.get("compress") else FileLayout("", zips.lay_out(members))
+    ]
 
 
 def _deflate(members: _Members, path: str) -> None:

@@ -20,7 +20,7 @@ from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import names
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
-from ckptbuild.tensors.layout import Cut, Laid, Layout, Made
+from ckptbuild.tensors.layout import CustomFile, FileLayout, Layout, ShardedLayout
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor
 
@@ -52,7 +52,7 @@ def _listed(folder: Entry) -> list[str]:
 
 
 def read(entry: Entry) -> Checkpoint:
-    tree = _Tree()
+    tree = _FolderContents()
     tree.gather(entry, "")
     if not any(checkpoint.weights() for checkpoint, _ in tree.found.values()):
         raise BadFile(f"{entry}: this folder holds no checkpoint; check the path")
@@ -70,7 +70,7 @@ def read(entry: Entry) -> Checkpoint:
     return Checkpoint(entry.label, "parts", items, components, structure, values, files, notices=notices)
 
 
-class _Tree:
+class _FolderContents:
     """Sorts a folder's contents into components and side files."""
 
     def __init__(self) -> None:
@@ -214,7 +214,7 @@ def _plain(value: Any) -> str | None:
 
 
 def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
-    result: list[Laid | Cut | Made] = []
+    result: list[FileLayout | ShardedLayout | CustomFile] = []
     for component in checkpoint.native:
         own = component.checkpoint
         items = {
@@ -265,7 +265,7 @@ def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Mapping[s
         files |= _files_of(checkpoint, component) if component.checkpoint.format == "huggingface" else {}
         bare = Checkpoint(checkpoint.label, "", names.by_name(checkpoint.label, items.items()), files=files)
         return formats.layout("huggingface", replace(bare, notices=checkpoint.notices), options)
-    result: list[Laid | Cut | Made] = []
+    result: list[FileLayout | ShardedLayout | CustomFile] = []
     files = _side_files(checkpoint)
     for index, own in chosen.items():
         component = checkpoint.native[index]
@@ -304,20 +304,20 @@ def _side_files(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def _with_side_files(checkpoint: Checkpoint, written: Layout) -> Layout:
     """Where a writer makes a file of its own, such as TensorFlow's `checkpoint`, that one stands."""
-    files = {file.names[0] if isinstance(file, Cut) else file.name: file for file in written}
+    files = {file.names[0] if isinstance(file, ShardedLayout) else file.name: file for file in written}
     carried = {name: file for name, file in _side_files(checkpoint).items() if name not in files}
     inner = {name: file for name, file in checkpoint.files.items() if name in files}
     side_files.report(replace(checkpoint, files=carried | inner))
-    return [*files.values(), *(Laid(name, [file]) for name, file in carried.items())]
+    return [*files.values(), *(FileLayout(name, [file]) for name, file in carried.items())]
 
 
-def _moved(files: Layout, place: str) -> Sequence[Laid | Cut | Made]:
+def _moved(files: Layout, place: str) -> Sequence[FileLayout | ShardedLayout | CustomFile]:
     def moved(name: str) -> str:
         return "/".join(filter(None, (place, name)))
 
     return [
         file._replace(names=[moved(name) for name in file.names])
-        if isinstance(file, Cut)
+        if isinstance(file, ShardedLayout)
         else file._replace(name=moved(file.name))
         for file in files
     ]

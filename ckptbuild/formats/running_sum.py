@@ -88,7 +88,7 @@ def write_output(entry: Entry, path: str) -> None:
                 _mean(entry, key, sums[key], template["divisor"], DTYPES[dtype]) if dtype else stored[key]
                 for key, dtype in pieces
             ]
-            files.append(layout.Laid(inside, parts))
+            files.append(layout.FileLayout(inside, parts))
     layout.write(files, path)
 
 

@@ -11,7 +11,7 @@ from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
-from ckptbuild.tensors.layout import Laid, Layout, Part
+from ckptbuild.tensors.layout import FileLayout, Layout, Part
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor, as_shape
 
@@ -84,7 +84,7 @@ def _refuse_shard(entry: Entry, corners: dict[str, Any]) -> None:
 
 def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
     tensors = {key: item.tensor for key, item in checkpoint.items.items()}
-    return [Laid("", parts(tensors, checkpoint.native))]
+    return [FileLayout("", parts(tensors, checkpoint.native))]
 
 
 def parts(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Part]:

@@ -13,7 +13,7 @@ from ckptbuild.formats import tensorflow
 from ckptbuild.formats.tensorflow import bundle, wire
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.layout import Laid, Layout
+from ckptbuild.tensors.layout import FileLayout, Layout
 from ckptbuild.tensors.sources import Stored
 
 _PROGRAMS = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")
@@ -43,7 +43,7 @@ def _check_program(program: Entry) -> None:
     """TensorFlow writes it last, and it has no checksum, but its outermost lengths show whether it is whole."""
     file = program.open()
     try:
-        whole = 2 in wire.record(wire.Window(file, 0, file.size))
+        whole = 2 in wire.record(wire.LazyBytes(file, 0, file.size))
     except (ValueError, IndexError):
         whole = False
     if not whole:
@@ -66,4 +66,4 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
             )
     # The program refers to the nodes of the object graph by number, so that is never pruned.
     variables = tensorflow.bundle_files(replace(checkpoint, has_optimizer=True), _VARIABLES)
-    return [*variables, *(Laid(name, [file]) for name, file in checkpoint.files.items())]
+    return [*variables, *(FileLayout(name, [file]) for name, file in checkpoint.files.items())]

@@ -33,13 +33,13 @@ class StateDict(dict[Any, Any]):
     """A mapping that is known to be a module's state."""
 
 
-class Survey(NamedTuple):
+class Classified(NamedTuple):
     items: dict[str, Item]  # by dotted path
     leaves: dict[str, Leaf]
     optimizers: list[Any]  # the containers that hold nothing else
 
 
-def survey(tree: Any) -> Survey:
+def classify(tree: Any) -> Classified:
     """Give each `Leaf` in a nest its name and role."""
     walk = _Walk()
     walk.visit(tree if isinstance(tree, dict | list) else {"tensor": tree}, (), False)
@@ -51,7 +51,7 @@ def survey(tree: Any) -> Survey:
     modules = {path: node for path, node in plain if path in chosen and isinstance(node, dict)}
     shapes = Counter(leaf.tensor.shape for node in modules.values() for _, leaf in _leaves(node))
 
-    result = Survey({}, {}, walk.optimizers)
+    result = Classified({}, {}, walk.optimizers)
     room = limits.HEADER_BYTES
     for path, node, optimizer in walk.holders:
         group = ".".join(path)

@@ -18,8 +18,8 @@ from ckptbuild.storage.base import File
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.crc import CRC32
 from ckptbuild.tensors.dtypes import UINT8, DType
-from ckptbuild.tensors.layout import Late, Part
-from ckptbuild.tensors.sources import Source, Stored, Tally, checksummed
+from ckptbuild.tensors.layout import Deferred, Part
+from ckptbuild.tensors.sources import FileTensor, Hashed, Stored, checksummed
 from ckptbuild.tensors.tensor import Constant, Shape, Tensor, Unpacked
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Archive:
         except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError, OverflowError) as error:
             raise kind(f"{self.file.label}: {fact} ({error}); copy it again, or leave it out") from error
 
-    def tensor(self, name: str, dtype: DType, shape: Shape, skip: int = 0) -> Source:
+    def tensor(self, name: str, dtype: DType, shape: Shape, skip: int = 0) -> FileTensor:
         """A member as a tensor, checked against its CRC. The first `skip` bytes are a header to pass over."""
         info = self.members[name]
         if info.flag_bits & 1 or info.compress_type not in (0, 8):
@@ -85,7 +85,7 @@ class Archive:
         stored = info.CRC
         if skip:  # CRCs are linear, so the header's share can be taken out
             stored = CRC32.join(CRC32.compute(self.start(name, skip)), stored, info.file_size - skip)
-        member = (_Inflated if info.compress_type else _Member)(self, info, dtype, shape, skip, stored)
+        member = (_Inflated if info.compress_type else _ZipMember)(self, info, dtype, shape, skip, stored)
         if skip + member.nbytes != info.file_size:
             raise ValueError(f"'{name}' has {info.file_size} bytes, not {skip + member.nbytes}")
         return member
@@ -110,14 +110,14 @@ class Archive:
         return offset
 
 
-class _Member(Stored):
+class _ZipMember(Stored):
     """Finds its offset when first read, so that opening an archive costs nothing for the members left alone."""
 
     __slots__ = ("archive", "info", "skip")
 
     def __init__(self, archive: Archive, info: "ZipInfo", dtype: DType, shape: Shape, skip: int, stored: int) -> None:
         crc = CRC32 if archive.has_checksums else None
-        Source.__init__(self, dtype, shape, archive.file, info.filename, crc, stored)
+        FileTensor.__init__(self, dtype, shape, archive.file, info.filename, crc, stored)
         self.archive, self.info, self.skip, self.offset = archive, info, skip, 0
 
     def expect(self) -> None:
@@ -129,7 +129,7 @@ class _Member(Stored):
         return super().fetch(start, stop, scratch)
 
 
-class _Inflated(_Member):
+class _Inflated(_ZipMember):
     """Deflate cannot seek, so a member is unpacked to a temporary file, which lasts until its last block is read."""
 
     __slots__ = ("spool",)
@@ -152,7 +152,7 @@ class _Inflated(_Member):
 def lay_out(members: Iterable[tuple[str, Iterable[bytes | Tensor]]]) -> list[Part]:
     """The parts of an uncompressed archive. Each member is a name and the pieces of its content."""
     parts: list[Part] = []
-    directory: list[tuple[bytes, list[Tally], int, int]] = []
+    directory: list[tuple[bytes, list[Hashed], int, int]] = []
     offset = 0
     for text, content in members:
         name = text.encode()
@@ -162,14 +162,14 @@ def lay_out(members: Iterable[tuple[str, Iterable[bytes | Tensor]]]) -> list[Par
         extra = struct.pack("<HHQQ", 1, 16, size, size) if size >= _WIDE else b""
         padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
         extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        header = Late(_LOCAL.size + len(name) + len(extra), partial(_local_header, name, pieces, size, extra))
+        header = Deferred(_LOCAL.size + len(name) + len(extra), partial(_local_header, name, pieces, size, extra))
         parts += [header, *pieces]
         directory.append((name, pieces, size, offset))
         offset += header.size + size
-    return [*parts, Late(0, partial(_directory, directory, offset))]
+    return [*parts, Deferred(0, partial(_directory, directory, offset))]
 
 
-def _fields(name: bytes, pieces: list[Tally], size: int, extra: bytes) -> tuple[int, ...]:
+def _fields(name: bytes, pieces: list[Hashed], size: int, extra: bytes) -> tuple[int, ...]:
     """What the local header and the directory both say of a member."""
     checksum = 0
     for piece in pieces:
@@ -177,11 +177,11 @@ def _fields(name: bytes, pieces: list[Tally], size: int, extra: bytes) -> tuple[
     return _ZIP64_VERSION, _UTF8, 0, 0, _EPOCH, checksum, min(size, _WIDE), min(size, _WIDE), len(name), len(extra)
 
 
-def _local_header(name: bytes, pieces: list[Tally], size: int, extra: bytes) -> bytes:
+def _local_header(name: bytes, pieces: list[Hashed], size: int, extra: bytes) -> bytes:
     return _LOCAL.pack(b"PK\3\4", *_fields(name, pieces, size, extra)) + name + extra
 
 
-def _directory(members: list[tuple[bytes, list[Tally], int, int]], start: int) -> bytes:
+def _directory(members: list[tuple[bytes, list[Hashed], int, int]], start: int) -> bytes:
     listing = bytearray()
     for name, pieces, size, offset in members:
         wide = [number for number in (size, size, offset) if number >= _WIDE]

@@ -10,24 +10,24 @@ from ckptbuild.tensors.pipeline import each_block
 from ckptbuild.tensors.tensor import Tensor
 
 
-class Late(NamedTuple):
+class Deferred(NamedTuple):
     """Bytes that are known only after the tensors before them have been written, such as checksums."""
 
     size: int  # matters only if another part follows
     make: Callable[[], bytes]
 
 
-Part = bytes | Tensor | Late
+Part = bytes | Tensor | Deferred
 
 
-class Laid(NamedTuple):
+class FileLayout(NamedTuple):
     """A file as a row of parts. The name is relative to the output folder, or '' where the output is this file."""
 
     name: str
     parts: Sequence[Part]
 
 
-class Cut(NamedTuple):
+class ShardedLayout(NamedTuple):
     """A row of parts that runs on through several files of `size` bytes."""
 
     names: Sequence[str]
@@ -35,26 +35,26 @@ class Cut(NamedTuple):
     size: int
 
 
-class Made(NamedTuple):
+class CustomFile(NamedTuple):
     """A file that cannot be laid out ahead, such as a compressed one. `make` writes it at the path given."""
 
     name: str
     make: Callable[[str], None]
 
 
-Layout = Sequence[Laid | Cut | Made]
+Layout = Sequence[FileLayout | ShardedLayout | CustomFile]
 
 
 def size_of(part: Part) -> int:
-    return len(part) if isinstance(part, bytes) else part.size if isinstance(part, Late) else part.nbytes
+    return len(part) if isinstance(part, bytes) else part.size if isinstance(part, Deferred) else part.nbytes
 
 
 def write(layout: Layout, output: str) -> None:
     """Write the files in order, at a path where nothing is yet."""
     for file in layout:
-        names, size = (file.names, file.size) if isinstance(file, Cut) else ([file.name], sys.maxsize)
+        names, size = (file.names, file.size) if isinstance(file, ShardedLayout) else ([file.name], sys.maxsize)
         paths = [os.path.join(output, name) if name else output for name in names]
-        if isinstance(file, Made):
+        if isinstance(file, CustomFile):
             os.makedirs(os.path.dirname(paths[0]), exist_ok=True)
             file.make(paths[0])
         else:
@@ -65,7 +65,7 @@ def write(layout: Layout, output: str) -> None:
 def _fill(sink: Sink, parts: Sequence[Part]) -> None:
     tensors: list[Tensor] = []
     offsets: list[int] = []
-    between: list[tuple[int, list[bytes | Late]]] = [(0, [])]
+    between: list[tuple[int, list[bytes | Deferred]]] = [(0, [])]
     offset = 0
     for part in parts:
         offset += size_of(part)
@@ -77,5 +77,5 @@ def _fill(sink: Sink, parts: Sequence[Part]) -> None:
             between[-1][1].append(part)
     each_block(tensors, lambda index, start, data: sink.write(data, offsets[index] + start * tensors[index].dtype.size))
     for offset, run in between:
-        if data := b"".join(part.make() if isinstance(part, Late) else part for part in run):
+        if data := b"".join(part.make() if isinstance(part, Deferred) else part for part in run):
             sink.write(memoryview(data), offset)

@@ -36,11 +36,11 @@ class NanCheck:
             if type(tensor) is View and tensor.tied:
                 self.made[tensor] = tensor.over(self.of(name, tensor.base))
             else:
-                self.made[tensor] = Checked(tensor, self.label, name, large=self.large)
+                self.made[tensor] = NanChecked(tensor, self.label, name, large=self.large)
         return self.made[tensor]
 
 
-class Checked(Tensor):
+class NanChecked(Tensor):
     """The same bytes. Each block is scanned as it passes, while it is in cache."""
 
     __slots__ = ("label", "large", "name")

@@ -9,7 +9,7 @@ import numpy as np
 from ckptbuild.storage.base import File
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.dtypes import DType
-from ckptbuild.tensors.sources import Source
+from ckptbuild.tensors.sources import FileTensor
 from ckptbuild.tensors.tensor import Shape, Tensor
 from ckptbuild.tensors.views import row_major
 
@@ -90,7 +90,7 @@ class Assembled(Tensor):
         return _fill(self, start, stop, out, fill)
 
 
-class Indexed(Source):
+class Indexed(FileTensor):
     """An array that a library reads for us: `get(box)` gives that part, little-endian."""
 
     __slots__ = ("get",)

@@ -10,11 +10,11 @@ from ckptbuild.storage.base import File
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.crc import Crc
 from ckptbuild.tensors.dtypes import UINT8, DType
-from ckptbuild.tensors.nans import Checked
+from ckptbuild.tensors.nans import NanChecked
 from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor
 
 
-class Tally(Tensor):
+class Hashed(Tensor):
     """Knows its digest and its checksum once every block has been read, in whatever order."""
 
     __slots__ = ("checksum", "crc", "digest", "leaves")
@@ -57,7 +57,7 @@ class Tally(Tensor):
         self.finish(xxh3_128_digest(b"".join(leaf[0] for leaf in leaves)), total)
 
 
-class Source(Tally):
+class FileTensor(Hashed):
     """Part of an input. `stored` is the checksum that the format keeps for it; `name` is for the message."""
 
     __slots__ = ("file", "name", "stored")
@@ -83,7 +83,7 @@ class Source(Tally):
         return self.digest.hex()
 
 
-class Stored(Source):
+class Stored(FileTensor):
     """Elements that lie in order in a file."""
 
     __slots__ = ("offset",)
@@ -117,7 +117,7 @@ class Stored(Source):
         return data
 
 
-class _Summed(Tally):
+class _ChecksumOnly(Hashed):
     __slots__ = ()
     hashed = False
 
@@ -125,20 +125,20 @@ class _Summed(Tally):
         return self.inputs[0].read(start, stop, scratch)
 
 
-def checksummed(tensor: Tensor, crc: Crc) -> Tally:
+def checksummed(tensor: Tensor, crc: Crc) -> Hashed:
     """The tensor for a writer to lay out, whose `checksum` is right once it has been written."""
-    if isinstance(tensor, Tally) and tensor.crc is crc:
+    if isinstance(tensor, Hashed) and tensor.crc is crc:
         return tensor
-    tally = _Summed(tensor.dtype, tensor.shape, crc, (tensor,))
-    if isinstance(tensor, Checked) and isinstance(source := tensor.inputs[0], Source) and source.crc is crc:
-        tally.finish(b"", source.stored)  # the source is checked against it, so it need not be computed twice
-    return tally
+    wrapped = _ChecksumOnly(tensor.dtype, tensor.shape, crc, (tensor,))
+    if isinstance(tensor, NanChecked) and isinstance(source := tensor.inputs[0], FileTensor) and source.crc is crc:
+        wrapped.finish(b"", source.stored)  # the source is checked against it, so it need not be computed twice
+    return wrapped
 
 
-def sources_of(tensors: Iterable[Tensor]) -> Iterator[Source]:
+def sources_of(tensors: Iterable[Tensor]) -> Iterator[FileTensor]:
     """The stored tensors that these are computed from, in the order of use, with any repeats."""
     for tensor in tensors:
-        if isinstance(tensor, Source):
+        if isinstance(tensor, FileTensor):
             yield tensor
         else:
             yield from sources_of(tensor.inputs)

@@ -75,11 +75,11 @@ class Sum(Tensor):
             (special,) = run(variant, blocks, (*weights, divisor), (target,), scratch)
             scratch.used = floor
         scratch.used = mark
-        if special or ((formula.subtracts or dtype == FLOAT64) and self._is_delicate()):
-            self.settle(start, stop, out, scratch)
+        if special or ((formula.subtracts or dtype == FLOAT64) and self._needs_fixup()):
+            self.fix_special_values(start, stop, out, scratch)
         return out
 
-    def _is_delicate(self) -> bool:
+    def _needs_fixup(self) -> bool:
         """Whether each block needs fixing. Elsewhere, rounding gives equal inputs their bits back by itself."""
         formula, count = self.formula, len(self.inputs)
         if formula.subtracts and (count > _GROUP or formula.divisor < 0 or _VARIANCE.search(self.name)):
@@ -87,7 +87,7 @@ class Sum(Tensor):
         wide = FLOAT64 in (real(self.dtype), real(self.inputs[-1].dtype))
         return wide and formula.keeps and not formula.subtotal and count > 1
 
-    def settle(self, start: int, stop: int, out: memoryview, scratch: Scratch) -> None:
+    def fix_special_values(self, start: int, stop: int, out: memoryview, scratch: Scratch) -> None:
         """The slow, rare part: values that all inputs share, NaNs, infinities and negative variances."""
         import numpy as np
 

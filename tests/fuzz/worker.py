@@ -56,11 +56,11 @@ def lower_limits():
 def ignore_checksums():
     """A fuzzer cannot compute them, so they would hide all that lies behind."""
     from ckptbuild.formats.tensorflow import table
-    from ckptbuild.tensors.sources import Source, Tally
+    from ckptbuild.tensors.sources import FileTensor, Hashed
 
     masked = table.masked
     table.masked = lambda checksum: Accepted(masked(checksum))
-    Source.finish = Tally.finish
+    FileTensor.finish = Hashed.finish
     zipfile.ZipExtFile._update_crc = lambda self, data: None
 
 

@@ -19,7 +19,7 @@ from ckptbuild.formats.huggingface.side_files import as_file, is_adapter, is_dif
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint, Item
-from ckptbuild.tensors.layout import Laid, Layout
+from ckptbuild.tensors.layout import FileLayout, Layout
 from ckptbuild.tensors.tensor import Tensor
 
 # In the order in which transformers looks for them.
@@ -183,14 +183,14 @@ def _shard(entry: Entry) -> Checkpoint:
 def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
     side_files.report(checkpoint)
     native = checkpoint.native or _shard_anew(checkpoint, options.get("shard_size", _SHARD_SIZE))
-    laid: list[Laid] = []
+    laid: list[FileLayout] = []
     weight_map: dict[str, str] = {}
     total = 0
     for name, shard in native.shards.items():
         stage = _stage(name)
         items = {key: checkpoint.items[stage + key] for key in shard.items if stage + key in checkpoint.items}
         (file,) = formats.layout(shard.format, replace(shard, items=items, has_optimizer=checkpoint.has_optimizer), {})
-        assert isinstance(file, Laid)
+        assert isinstance(file, FileLayout)
         laid.append(file._replace(name=name))
         if not stage:
             weight_map |= dict.fromkeys(items, name)
@@ -200,7 +200,7 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
     if native.index_name:
         index = {"metadata": {**native.metadata, "total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
         files[native.index_name] = as_file(index)
-    return [*laid, *(Laid(name, [content]) for name, content in files.items())]
+    return [*laid, *(FileLayout(name, [content]) for name, content in files.items())]
 
 
 def _shard_anew(checkpoint: Checkpoint, limit: int) -> _Native:

@@ -17,13 +17,13 @@ from ckptbuild.formats.keras import archive, hdf5, roles
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.layout import Laid, Layout
+from ckptbuild.tensors.layout import FileLayout, Layout
 
 _SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5")
 
 
 class _Native(NamedTuple):
-    nodes: dict[str, hdf5.Node]
+    nodes: dict[str, hdf5.Hdf5Node]
     optimizers: list[str]  # the paths of their groups
     config: bytes
 
@@ -81,7 +81,7 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         with translating(checkpoint.label):
             config = config and json.dumps(json.loads(config, object_hook=_uncompiled)).encode()
     parts = hdf5.parts(nodes, tensors)
-    return [Laid("", archive.parts(checkpoint.files, config, parts) if config else parts)]
+    return [FileLayout("", archive.parts(checkpoint.files, config, parts) if config else parts)]
 
 
 def _uncompiled(fields: dict[str, Any]) -> dict[str, Any]:

@@ -12,16 +12,16 @@ from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.dtypes import UINT8
 from ckptbuild.tensors.layout import Part
-from ckptbuild.tensors.sources import Source
+from ckptbuild.tensors.sources import FileTensor
 from ckptbuild.tensors.tensor import Tensor
 
 CONFIG, TREE = "config.json", "model.weights.h5"
 
 
-class _Checked(Window):
+class _CheckedWindow(Window):
     """One checksum covers the whole tree, so the first tensor that is read pays for a pass over all of it."""
 
-    def __init__(self, file: File, offset: int, member: Source) -> None:
+    def __init__(self, file: File, offset: int, member: FileTensor) -> None:
         super().__init__(file, offset, member.count)
         self.member = member
         self.lock = threading.Lock()
@@ -55,7 +55,7 @@ def read(file: File) -> Contents:
         unpacked = spooled(file.label, tree.count, tree.blocks(Scratch()))
         return Contents(unpacked, unpacked, config, rest)
     offset = archive.data_offset(archive.members[TREE])
-    return Contents(Window(file, offset, tree.count), _Checked(file, offset, tree), config, rest)
+    return Contents(Window(file, offset, tree.count), _CheckedWindow(file, offset, tree), config, rest)
 
 
 def parts(rest: Mapping[str, Tensor], config: bytes, tree: Iterable[bytes | Tensor]) -> list[Part]:

@@ -18,26 +18,26 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _OPAQUE = "V2"  # HDF5 has no bfloat16 of its own: Keras stores two opaque bytes
 
 
-class Value(NamedTuple):
+class Hdf5Value(NamedTuple):
     data: Any
     dtype: Any  # NumPy's, which h5py marks with a string's encoding
 
 
-class Node(NamedTuple):
+class Hdf5Node(NamedTuple):
     """All of a group or a dataset but a tensor's bytes."""
 
-    attributes: dict[str, Value]
+    attributes: dict[str, Hdf5Value]
     dtype: Any = None  # of a dataset
-    content: Value | None = None  # of a dataset that is no tensor, such as a vocabulary
+    content: Hdf5Value | None = None  # of a dataset that is no tensor, such as a vocabulary
 
-    def without(self, name: str) -> "Node":
+    def without(self, name: str) -> "Hdf5Node":
         return self._replace(attributes={key: value for key, value in self.attributes.items() if key != name})
 
 
-class Tree(NamedTuple):
+class Hdf5Tree(NamedTuple):
     """Everything by its path. The root's is ''."""
 
-    nodes: dict[str, Node]
+    nodes: dict[str, Hdf5Node]
     tensors: dict[str, Tensor]
     counters: dict[str, int]  # the integer scalars
 
@@ -59,7 +59,7 @@ def _translating(file: File, kind: type[BadFile], fact: str) -> Iterator[None]:
         raise kind(f"{file.label}: {fact} ({str(error)[:200]}); copy it again, or leave it out") from error
 
 
-class _Stream:
+class _CheckedStream:
     """HDF5 loops for ever on some damaged heaps of strings, so each is checked as the library asks for it."""
 
     def __init__(self, file: File) -> None:
@@ -89,7 +89,7 @@ class _Opened:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.root = _h5py().File(_Stream(file), "r")
+        self.root = _h5py().File(_CheckedStream(file), "r")
         # HDF5 calls back into Python to close a stream, so that must not wait for the interpreter's end.
         weakref.finalize(self, self.root.close)
 
@@ -100,9 +100,9 @@ class _Opened:
         return part.astype(part.dtype.newbyteorder("<"), copy=False)
 
 
-def read(file: File, checked: File) -> Tree:
+def read(file: File, checked: File) -> Hdf5Tree:
     """`checked` is the same file, as tensors should read it."""
-    tree = Tree({}, {}, {})
+    tree = Hdf5Tree({}, {}, {})
     # The library writes its tree last, so a file that is still being written looks broken, not short.
     with _translating(file, Unfinished, "truncated or damaged"):
         opened = _Opened(file)
@@ -111,13 +111,13 @@ def read(file: File, checked: File) -> Tree:
                 raise limits.Exceeded(limits.TENSORS, "groups and datasets")
             attributes = {name: _value(node.attrs, name, node.attrs.get_id(name).dtype) for name in node.attrs}
             if isinstance(node, _h5py().Group):
-                tree.nodes[path] = Node(attributes)
+                tree.nodes[path] = Hdf5Node(attributes)
             elif tensor := _tensor(opened, checked, path, node):
-                tree.nodes[path], tree.tensors[path] = Node(attributes, node.dtype), tensor
+                tree.nodes[path], tree.tensors[path] = Hdf5Node(attributes, node.dtype), tensor
                 if tensor.dtype.kind == "int" and not tensor.shape:
                     tree.counters[path] = int(node[()])
             else:
-                tree.nodes[path] = Node(attributes, node.dtype, _value(node, (), node.dtype))
+                tree.nodes[path] = Hdf5Node(attributes, node.dtype, _value(node, (), node.dtype))
     return tree
 
 
@@ -144,17 +144,17 @@ def _walk(file: File, group: Any, path: str, seen: set[Any]) -> Iterator[tuple[s
             )
 
 
-def _value(holder: Any, key: Any, dtype: Any) -> Value:
+def _value(holder: Any, key: Any, dtype: Any) -> Hdf5Value:
     """The type is checked first, since reading a damaged one can crash the library."""
     import numpy as np
 
     if not dtype.hasobject:
-        return Value(holder[key], dtype)
+        return Hdf5Value(holder[key], dtype)
     if not _h5py().check_string_dtype(dtype):
         raise ValueError("it holds references or ragged arrays, which Keras never writes")
     # Keras puts UTF-8 in strings that are marked as ASCII, which h5py writes again only as bytes.
     encode = np.frompyfunc(lambda text: text.encode(errors="surrogateescape") if type(text) is str else text, 1, 1)
-    return Value(encode(np.asarray(holder[key], object)), dtype)
+    return Hdf5Value(encode(np.asarray(holder[key], object)), dtype)
 
 
 def _tensor(opened: _Opened, checked: File, path: str, dataset: Any) -> Tensor | None:
@@ -195,11 +195,11 @@ def _type(dtype: DType, before: Any) -> Any:
     return _h5py().h5t.py_create(np.dtype(_OPAQUE if dtype == BFLOAT16 else dtype.name), logical=True)
 
 
-def describe(nodes: Mapping[str, Node]) -> list[Any]:
+def describe(nodes: Mapping[str, Hdf5Node]) -> list[Any]:
     """The nodes in full, as JSON."""
     import numpy as np
 
-    def text(value: Value | None) -> str:
+    def text(value: Hdf5Value | None) -> str:
         return repr(value and (np.asarray(value.data).tolist(), value.dtype.str, value.dtype.metadata))
 
     return [
@@ -208,7 +208,7 @@ def describe(nodes: Mapping[str, Node]) -> list[Any]:
     ]
 
 
-def parts(nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> list[bytes | Tensor]:
+def parts(nodes: Mapping[str, Hdf5Node], tensors: Mapping[str, Tensor]) -> list[bytes | Tensor]:
     """h5py lays out a sparse file with a hole for each tensor. The parts are the tensors, and what lies between."""
     import tempfile
 
@@ -223,7 +223,7 @@ def parts(nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> list[byte
         return [part for part in (*row, skeleton.read()) if part != b""]
 
 
-def _create(root: Any, nodes: Mapping[str, Node], tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
+def _create(root: Any, nodes: Mapping[str, Hdf5Node], tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
     h5py = _h5py()
     hollow = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     hollow.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptbuild.formats.keras.hdf5 import Tree, lineage
+from ckptbuild.formats.keras.hdf5 import Hdf5Tree, lineage
 from ckptbuild.tensors.checkpoint import Item, Role
 from ckptbuild.tensors.tensor import Tensor
 
@@ -15,16 +15,16 @@ _METRIC = re.compile(r"(^|/)(metrics|_metrics|compiled_metrics|compiled_loss)/")
 _TRACKER = re.compile(r"(tracker|metric)[^/]*$")
 
 
-def _lists(tree: Tree, group: str, name: str) -> bool:
+def _lists(tree: Hdf5Tree, group: str, name: str) -> bool:
     """Whether a group has this attribute, which Keras numbers where it has to cut a long one."""
     return group in tree.nodes and not tree.nodes[group].attributes.keys().isdisjoint((name, name + "0"))
 
 
-def has_layer_groups(tree: Tree) -> bool:
+def has_layer_groups(tree: Hdf5Tree) -> bool:
     return _lists(tree, "", "layer_names") or _lists(tree, "model_weights", "layer_names")
 
 
-def has_objects(tree: Tree) -> bool:
+def has_objects(tree: Hdf5Tree) -> bool:
     return any(path.rpartition("/")[2] == "vars" for path in tree.nodes)
 
 
@@ -32,7 +32,7 @@ def _role(name: str, tensor: Tensor) -> Role:
     return Role.OTHER if tensor.dtype.kind == "int" and _SEED.search(name) else Role.WEIGHT
 
 
-def of_layer_groups(tree: Tree) -> Found:
+def of_layer_groups(tree: Hdf5Tree) -> Found:
     """A weight goes by its variable's name, after its layer's where that alone does not tell all apart."""
     items: dict[str, Item] = {}
     for path, tensor in tree.tensors.items():
@@ -49,7 +49,7 @@ def of_layer_groups(tree: Tree) -> Found:
     return items, [_OPTIMIZER]
 
 
-def of_objects(tree: Tree) -> Found:
+def of_objects(tree: Hdf5Tree) -> Found:
     """Each object is judged by its own variables, so a layer keeps its weights wherever it hangs."""
     objects: dict[str, dict[str, Tensor]] = {}
     for path, tensor in tree.tensors.items():
@@ -84,7 +84,7 @@ def _portable(path: str) -> str:
     return path.replace("\\", "/")
 
 
-def iterations(tree: Tree, optimizers: list[str]) -> int | None:
+def iterations(tree: Hdf5Tree, optimizers: list[str]) -> int | None:
     """The most steps that any optimizer has counted. One that wraps another leaves its own count at 0."""
     firsts = {f"{owner}/vars/0" for owner in optimizers}
     named = re.compile(rf"{_OPTIMIZER}/(.*/)?iter(ations?)?(:0)?")

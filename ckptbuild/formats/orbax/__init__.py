@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.formats.orbax.arrays import TREE, Array, Path, Tree
+from ckptbuild.formats.orbax.arrays import TREE, Array, Path, TreeFolder
 from ckptbuild.formats.orbax.roles import KERAS_METRICS, roles
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
@@ -33,7 +33,7 @@ def read(entry: Entry) -> Checkpoint:
         if re.search("PyTree|Standard", handler):
             (entry / name / TREE).open()  # which says so if a copy has left it out
     leaves: dict[Path, Array] = {}
-    trees = {folder.name: dict(Tree(folder).arrays()) for folder in folders}
+    trees = {folder.name: dict(TreeFolder(folder).arrays()) for folder in folders}
     # Keras adds its configuration as text, which should not change what the weights are called.
     several = sum(bool(tree) or name != "model_config" for name, tree in trees.items()) > 1
     for name, tree in trees.items():

@@ -15,7 +15,7 @@ from ckptbuild.storage.entries import Entry, is_url, verify
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import layout
 from ckptbuild.tensors.dtypes import DTYPES
-from ckptbuild.tensors.sources import Source, Stored
+from ckptbuild.tensors.sources import FileTensor, Stored
 from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, Unpacked, as_shape
 
 Path = tuple[str, ...]
@@ -27,7 +27,7 @@ _PIECE = 1 << 20
 _decoding = threading.Lock()  # one whole chunk is in memory at a time, however many checkpoints and threads there are
 
 
-class Tree:
+class TreeFolder:
     """The folder of one tree."""
 
     def __init__(self, folder: Entry) -> None:
@@ -43,7 +43,7 @@ class Tree:
 
         copy = tempfile.TemporaryDirectory()
         weakref.finalize(self, copy.cleanup)
-        files = [layout.Laid(name, [Stored.whole(file.open())]) for name, file in self.files.items()]
+        files = [layout.FileLayout(name, [Stored.whole(file.open())]) for name, file in self.files.items()]
         layout.write(files, copy.name)
         return copy.name
 
@@ -99,13 +99,13 @@ class Tree:
             yield path, Array(self, name, opened, plain=kind == "scalar")
 
 
-class Array(Source):
+class Array(FileTensor):
     """A chunk, often the whole array, can only be decompressed in order. So each is, once, into a temporary file."""
 
     __slots__ = ("array", "item", "plain", "unpacked")
     seekable = False
 
-    def __init__(self, item: Tree, name: str, array: Any, *, plain: bool) -> None:
+    def __init__(self, item: TreeFolder, name: str, array: Any, *, plain: bool) -> None:
         super().__init__(DTYPES[array.dtype.name], as_shape(array.shape), item.listing, name)
         self.item = item
         self.array = array
@@ -128,7 +128,7 @@ class Array(Source):
         with self.item.translating(self.name, BadFile):
             if usual and tuple(zarr["chunks"]) == shape:
                 places = (str(low // size) for low, size in zip(corner, shape, strict=True))
-                if (value := _Value(self.array.kvstore, zarr["dimension_separator"].join(places))).exists():
+                if (value := _ValueStream(self.array.kvstore, zarr["dimension_separator"].join(places))).exists():
                     yield from _decompressed(value, math.prod(shape) * self.dtype.size)
                     return
         with _decoding:
@@ -160,7 +160,7 @@ class Array(Source):
         return Assembled(self.dtype, self.shape, pieces)
 
 
-class _Value:
+class _ValueStream:
     """A value of a key-value store, as a stream."""
 
     def __init__(self, store: Any, key: str) -> None:
@@ -178,7 +178,7 @@ class _Value:
         return data
 
 
-def _decompressed(value: _Value, size: int) -> Iterator[bytes]:
+def _decompressed(value: _ValueStream, size: int) -> Iterator[bytes]:
     zstandard = require("zstandard", "orbax")
     try:
         for block in zstandard.ZstdDecompressor().read_to_iter(value, _PIECE, _PIECE):

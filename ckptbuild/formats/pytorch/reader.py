@@ -47,7 +47,7 @@ def load(file: File) -> Checkpoint:
     container = open_container(file)
     simplifier = _Simplifier(container)
     tree = simplifier.simplify(container.pickle.value)
-    items, leaves, optimizers = trees.survey(tree)
+    items, leaves, optimizers = trees.classify(tree)
     named = set(leaves.values())
     for index, leaf in enumerate(simplifier.leaves.values()):
         if leaf not in named:  # such as a tensor that is a key, or a module's plain attribute

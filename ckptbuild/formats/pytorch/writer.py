@@ -10,7 +10,7 @@ from ckptbuild.formats.pickles import Call, Global, Persistent
 from ckptbuild.formats.pytorch.reader import Native, rebuild_of
 from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, is_module_class, is_storage
 from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.layout import Laid, Layout
+from ckptbuild.tensors.layout import FileLayout, Layout
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View, row_major
 
@@ -34,7 +34,7 @@ def lay_out(checkpoint: Checkpoint) -> Layout:
         *((f"data/{key}", [tensor]) for tensor, key in storages.keys.items()),
         ("version", [b"3\n"]),
     ]
-    return [Laid("", zips.lay_out((f"archive/{name}", content) for name, content in members))]
+    return [FileLayout("", zips.lay_out((f"archive/{name}", content) for name, content in members))]
 
 
 class _Storages:

@@ -17,7 +17,7 @@ from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint, Role
 from ckptbuild.tensors.dtypes import DType
-from ckptbuild.tensors.layout import Laid, Layout
+from ckptbuild.tensors.layout import FileLayout, Layout
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor
 
@@ -115,13 +115,13 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         raise Error(f"TensorFlow would take the prefix {prefix!r} for a path or a pattern; choose a plain name")
     files = bundle_files(checkpoint, prefix)
     if checkpoint.native and _META in checkpoint.files:
-        files.append(Laid(prefix + _META, [checkpoint.files[_META]]))
+        files.append(FileLayout(prefix + _META, [checkpoint.files[_META]]))
     quoted = re.sub(rb'[^ -~]|"', lambda byte: b"\\%03o" % ord(byte[0]), wire.raw(prefix))
     state = b'model_checkpoint_path: "%b"\nall_model_checkpoint_paths: "%b"\n' % (quoted, quoted)
-    return [*files, Laid("checkpoint", [state])]
+    return [*files, FileLayout("checkpoint", [state])]
 
 
-def bundle_files(checkpoint: Checkpoint, prefix: str) -> list[Laid]:
+def bundle_files(checkpoint: Checkpoint, prefix: str) -> list[FileLayout]:
     tensors = {key: item.tensor for key, item in checkpoint.items.items()}
     if objects.KEY in tensors:
         raise Error(f"TensorFlow keeps the name '{objects.KEY}' for itself; give that tensor another with 'rename'")

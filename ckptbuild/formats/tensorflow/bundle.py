@@ -12,8 +12,8 @@ from ckptbuild.formats.tensorflow import opaque, shapes, table, wire
 from ckptbuild.storage.base import File
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.crc import CRC32C
-from ckptbuild.tensors.layout import Laid, Late
-from ckptbuild.tensors.sources import Stored, Tally, checksummed
+from ckptbuild.tensors.layout import Deferred, FileLayout
+from ckptbuild.tensors.sources import Hashed, Stored, checksummed
 from ckptbuild.tensors.tensor import Tensor
 
 _VERSION = 1
@@ -68,9 +68,9 @@ def _ordered(number: int) -> bytes:
     return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size, "big")
 
 
-def files(tensors: Mapping[str, Tensor], prefix: str) -> list[Laid]:
+def files(tensors: Mapping[str, Tensor], prefix: str) -> list[FileLayout]:
     """One shard with no slices, which restores into any partitioning."""
-    laid: dict[bytes, Tally | opaque.Opaque] = {}
+    laid: dict[bytes, Hashed | opaque.Opaque] = {}
     # Widest first keeps each one aligned.
     for name, tensor in sorted(tensors.items(), key=lambda pair: (-pair[1].dtype.size, pair[0])):
         foreign = tensor.dtype.kind == "opaque" and not isinstance(tensor, opaque.Opaque)
@@ -90,5 +90,5 @@ def files(tensors: Mapping[str, Tensor], prefix: str) -> list[Laid]:
             offset += tensor.nbytes
         return table.dump(rows)
 
-    shard = Laid(prefix + shard_suffix(0, 1), list(laid.values()))
-    return [shard, Laid(f"{prefix}.index", [Late(0, index)])]
+    shard = FileLayout(prefix + shard_suffix(0, 1), list(laid.values()))
+    return [shard, FileLayout(f"{prefix}.index", [Deferred(0, index)])]

@@ -18,7 +18,7 @@ def variable_names(meta: Entry, which: str) -> list[str]:
         raise Error(f"{meta}: no such file, and 'variables' needs the graph; name one with 'meta' or 'graph'")
     file = meta.open()
     try:
-        graph = wire.Window(file, 0, file.size)
+        graph = wire.LazyBytes(file, 0, file.size)
         if isinstance((top := wire.record(graph)).get(1), int):  # a SavedModel begins with its version
             graph = top[2]
         collections = {wire.text(pair[1]): pair.get(2, b"") for pair in map(wire.record, wire.repeated(graph, 4))}

@@ -34,15 +34,15 @@ def owner_of(key: str) -> str:
     return path if found else key
 
 
-class Node(NamedTuple):
+class Trackable(NamedTuple):
     children: dict[str, int]
     attributes: list[tuple[str, str, bytes]]  # the key, the variable's own name, and the whole record
     slots: list[tuple[int, bytes, int]]  # the variable, the slot's name, and the slot
     rest: list[tuple[int, bytes]]
 
 
-def _node(data: bytes) -> Node:
-    node = Node({}, [], [], [])
+def _node(data: bytes) -> Trackable:
+    node = Trackable({}, [], [], [])
     for number, value in wire.fields(data):
         if number > 3:
             node.rest.append((number, value))
@@ -137,7 +137,7 @@ class Graph:
         }
 
 
-def _is_optimizer(node: Node) -> bool:
+def _is_optimizer(node: Trackable) -> bool:
     return bool(node.slots or (node.children and any(node.children.keys() >= edges for edges in _OPTIMIZERS)))
 
 

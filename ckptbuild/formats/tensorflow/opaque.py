@@ -38,20 +38,20 @@ class Opaque(Tensor):
         return self.inputs[0].read(start, stop, scratch)
 
 
-class _Checked(Stored):
+class _CheckedOpaque(Stored):
     __slots__ = ("elements",)
     elements: int
 
     def finish(self, digest: bytes, checksum: int) -> None:
         checksum = 0
         try:
-            for run in self._summed(wire.Window(self.file, self.offset, self.count)):
+            for run in self._summed(wire.LazyBytes(self.file, self.offset, self.count)):
                 checksum = crc32.iscsi(run, checksum)
         except (ValueError, IndexError, struct.error):
             checksum = ~self.stored
         super().finish(digest, checksum)
 
-    def _summed(self, data: wire.Window) -> Iterator[bytes]:
+    def _summed(self, data: wire.LazyBytes) -> Iterator[bytes]:
         """The bytes that the stored checksum is of."""
         position = 0
         for _ in range(self.elements):
@@ -63,12 +63,12 @@ class _Checked(Stored):
         yield from _runs(data[position:])
 
 
-def _runs(data: wire.Window) -> Iterator[bytes]:
+def _runs(data: wire.LazyBytes) -> Iterator[bytes]:
     return (bytes(data[start : start + BLOCK]) for start in range(0, len(data), BLOCK))
 
 
 def stored(dtype: DType, extent: Shape, file: File, offset: int, size: int, name: str, checksum: int) -> Opaque:
-    data = _Checked(dtype, (size,), file, offset, name, CRC32C, checksum)
+    data = _CheckedOpaque(dtype, (size,), file, offset, name, CRC32C, checksum)
     data.elements = math.prod(extent)
     return Opaque(data, extent, checksum)
 

@@ -21,7 +21,7 @@ _FIELDS = {**_BARE, "int64": 10, "bool": 11, "float16": 13, "bfloat16": 13, "uin
 _STRINGS = 8
 
 
-class _Run(Tensor):
+class _BlockElements(Tensor):
     """Elements that lie somewhere in a block, since a checksum is kept only of the whole block."""
 
     __slots__ = ("offset",)
@@ -61,7 +61,7 @@ def _rows(file: File) -> Iterator[tuple[bytes, wire.Data, Stored | None]]:
         compressed, checksum = block.trailer()
         name = f"the block at byte {block.offset}"
         stored = None if compressed else Stored(UINT8, (block.size + 1,), file, block.offset, name, CRC32C, checksum)
-        for key, row in table.rows(block.load() if compressed else wire.Window(file, block.offset, block.size)):
+        for key, row in table.rows(block.load() if compressed else wire.LazyBytes(file, block.offset, block.size)):
             yield key, row, stored
 
 
@@ -84,7 +84,7 @@ def _tensor(dtype: DType, shape: Shape, proto: wire.Data, block: Stored | None) 
         return opaque.of_strings(wire.repeated(wire.whole(proto), _STRINGS), shape)
     values = wire.record(proto).get(_FIELDS.get(dtype.name, 7), b"")
     if bare and block and len(values) == math.prod(shape) * dtype.size > 0:
-        return _Run(dtype, shape, block, values.offset - block.offset)
+        return _BlockElements(dtype, shape, block, values.offset - block.offset)
     return Constant(dtype, shape, wire.whole(values) if bare else _widened(wire.whole(values), dtype.size))
 
 

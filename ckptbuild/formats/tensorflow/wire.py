@@ -8,7 +8,7 @@ _PAGE = 4096
 _FIXED = {1: 8, 5: 4}
 
 
-class Window:
+class LazyBytes:
     """A range of a file that is indexed and sliced like bytes, so that a parser steps over what it does not need."""
 
     def __init__(self, file: File, offset: int, size: int, page: tuple[int, bytes] = (0, b"")) -> None:
@@ -30,7 +30,7 @@ class Window:
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             start, stop, _ = index.indices(self.size)
-            return Window(self.file, self.offset + start, max(0, stop - start), self.page)
+            return LazyBytes(self.file, self.offset + start, max(0, stop - start), self.page)
         if not 0 <= index < self.size:
             raise IndexError("a record ends early")
         place = self.offset + index
@@ -39,7 +39,7 @@ class Window:
         return self.page[1][place - self.page[0]]
 
 
-Data = bytes | Window
+Data = bytes | LazyBytes
 
 
 def varint(data: Data, position: int) -> tuple[int, int]:

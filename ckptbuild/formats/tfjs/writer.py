@@ -9,7 +9,7 @@ from ckptbuild.errors import Error, listing
 from ckptbuild.formats.tfjs import MANIFEST
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES, FLOAT32, FLOAT64, real
-from ckptbuild.tensors.layout import Cut, Laid, Late, Layout
+from ckptbuild.tensors.layout import Deferred, FileLayout, Layout, ShardedLayout
 from ckptbuild.tensors.quantize import Converted, Quantized, Range, Worst, quantize, ranges
 from ckptbuild.tensors.sums import Casts
 from ckptbuild.tensors.tensor import Tensor
@@ -36,7 +36,7 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         weights = [_fields(name, tensors[name], stored[name]) for name in tensors]
         return json.dumps([{"paths": paths, "weights": weights}], allow_nan=False).encode()
 
-    return [Cut(paths, list(stored.values()), size), Laid(MANIFEST, [Late(0, manifest)])]
+    return [ShardedLayout(paths, list(stored.values()), size), FileLayout(MANIFEST, [Deferred(0, manifest)])]
 
 
 def _loadable(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -17,8 +17,8 @@ from ckptbuild.storage import durable, entries, system
 from ckptbuild.storage.entries import Entry, Seen
 from ckptbuild.tensors import layout, pipeline
 from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.layout import Laid
-from ckptbuild.tensors.sources import Source, sources_of
+from ckptbuild.tensors.layout import FileLayout
+from ckptbuild.tensors.sources import FileTensor, sources_of
 from ckptbuild.tensors.tensor import Tensor
 
 CONNECT_SECONDS = 15
@@ -65,7 +65,7 @@ def _portable(stamp: Any) -> object:
     return stamp and (stamp.folder or (stamp.size, stamp.mtime, None if stamp.ctime else stamp.identity))
 
 
-def _sources(checkpoint: Checkpoint) -> list[Source]:
+def _sources(checkpoint: Checkpoint) -> list[FileTensor]:
     tensors = (*(item.tensor for item in checkpoint.items.values()), *checkpoint.files.values())
     return list(dict.fromkeys(sources_of(tensors)))
 
@@ -74,7 +74,7 @@ def _shares(work: Work, checkpoints: Sequence[Checkpoint]) -> Sequence[list[str]
     """A task for each shard of a Hugging Face folder, the one format whose files do not depend on each other."""
     if work.format != "huggingface":
         return [None]
-    names = [file.name for file in work.lay_out(checkpoints) if isinstance(file, Laid)]
+    names = [file.name for file in work.lay_out(checkpoints) if isinstance(file, FileLayout)]
     shards = [[name] for name in names if "/" not in name and name.endswith((".safetensors", ".bin"))] or [[]]
     shards[0] += (name for name in names if [name] not in shards and name not in shards[0])
     return shards
@@ -137,7 +137,9 @@ def _perform(release: str, payload: bytes) -> _Done:
             checkpoints = [formats.read(entry) for entry in inputs]
             files = task.work.lay_out(checkpoints)
             files = [
-                file for file in files if task.files is None or (isinstance(file, Laid) and file.name in task.files)
+                file
+                for file in files
+                if task.files is None or (isinstance(file, FileLayout) and file.name in task.files)
             ]
             layout.write(files, path)
             parts = (part for file in files for part in getattr(file, "parts", ()))

@@ -16,8 +16,8 @@ from ckptbuild.tensors import average, layout, pipeline
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.crc import CRC32
 from ckptbuild.tensors.dtypes import DTYPES, FLOAT64, UINT8
-from ckptbuild.tensors.layout import Laid, Layout, Part
-from ckptbuild.tensors.sources import Stored, Tally, checksummed
+from ckptbuild.tensors.layout import FileLayout, Layout, Part
+from ckptbuild.tensors.sources import Hashed, Stored, checksummed
 from ckptbuild.tensors.sums import Sum, Sums
 from ckptbuild.tensors.tensor import Tensor
 
@@ -42,7 +42,7 @@ def extend(
     for tensor in dict.fromkeys(sums.values()):  # tied weights share one sum
         offsets[tensor], end = end, end + tensor.nbytes
     tallies = {tensor: checksummed(tensor, CRC32) for tensor in offsets}
-    layout.write([Laid("", [running_sum.HEADING, *tallies.values()])], path := f"{staged}.state")
+    layout.write([FileLayout("", [running_sum.HEADING, *tallies.values()])], path := f"{staged}.state")
     rows = [(name, t.dtype.name, t.shape, offsets[t], tallies[t].checksum) for name, t in sums.items()]
 
     sums, divisor = running_sum.sums_of(Entry(path), rows), weights.divisor(work.options, list(given))
@@ -104,7 +104,7 @@ def _template(
 ) -> dict[str, Any]:
     """Append all of the written output that is not a sum divided, and say how its files are put together."""
     names, scratch = {tensor: name for name, tensor in sums.items()}, Scratch()
-    laid = {file.name: file.parts for file in files if isinstance(file, Laid)}
+    laid = {file.name: file.parts for file in files if isinstance(file, FileLayout)}
     template: dict[str, Any] = {"files": {}, "ranges": []}
     for name, _ in trees.walk(output):
         if os.path.isdir(path := trees.path_of(output, name)):
@@ -129,7 +129,7 @@ def _means(parts: Sequence[Part], sums: dict[Tensor, str]) -> Iterator[tuple[int
     """The parts of a file that are a stored sum divided, with their offsets."""
     offset = 0
     for part in parts:
-        inner = part.inputs[0] if isinstance(part, Tally) and part.inputs else part  # a writer's checksum around it
+        inner = part.inputs[0] if isinstance(part, Hashed) and part.inputs else part  # a writer's checksum around it
         if isinstance(inner, Sum) and inner.inputs[0] in sums:
             yield offset, inner
         offset += layout.size_of(part)

@@ -40,7 +40,7 @@ def read(entry: Entry) -> dict[str, list[list[Any]]]:
             event = wire.record(data)
             if 5 not in event or not (scalars := list(_scalars(event[5], plugins))):
                 continue
-            if isinstance(data, wire.Window):
+            if isinstance(data, wire.LazyBytes):
                 _check(bytes(data), checksum, data.offset)
             step = (event.get(2, 0) + 2**63) % 2**64 - 2**63
             time = _number(_DOUBLE, event.get(1, bytes(8))) or 0.0
@@ -66,7 +66,7 @@ def _records(file: File) -> Iterator[tuple[wire.Data, bytes]]:
         if offset + size + _TAIL > file.size:
             return  # the logger is still writing it, or was killed
         if size > _LARGE:
-            rest = wire.Window(file, offset, size + _TAIL, (start, page))
+            rest = wire.LazyBytes(file, offset, size + _TAIL, (start, page))
             yield rest[:size], bytes(rest[size:])
         else:
             data, checksum = page[at : at + size], page[at + size : at + size + _TAIL]

@@ -41,7 +41,7 @@ def drain(pieces: Iterable[bytes], buffer: memoryview) -> None:
         raise EOFError
 
 
-class _Chunk:
+class _Download:
     def __init__(self, fetch: Fetch, start: int, stop: int, due: int) -> None:
         self.start, self.stop, self.size = start, stop, stop - start
         self.due = due  # it is passed over if still unread when this much of the file has been
@@ -62,13 +62,13 @@ class _Shared:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.held = 0
-        self.leaving: list[_Chunk] = []
+        self.leaving: list[_Download] = []
         self.clock = 0  # bytes read
         self.active: OrderedDict[RemoteFile, int] = OrderedDict()  # by the clock at their last read, oldest first
         self.pages: OrderedDict[tuple[_Version, int], memoryview] = OrderedDict()
-        self.crumbs: deque[tuple[_Version, int, bytes]] = deque(maxlen=1024)  # padding, or a tiny tensor yet to come
+        self.leftovers: deque[tuple[_Version, int, bytes]] = deque(maxlen=1024)  # padding, or a tiny tensor yet to come
 
-    def settle(self) -> None:
+    def free_arrived(self) -> None:
         """A chunk that was let go keeps its place in the budget until it has arrived."""
         for chunk in [chunk for chunk in self.leaving if chunk.data.done()]:
             self.leaving.remove(chunk)
@@ -92,7 +92,7 @@ class RemoteFile(File):
         self.version = path, stamp
         self.fetch = fetch
         self.plan = Ranges()
-        self.window: list[_Chunk] = []
+        self.window: list[_Download] = []
         self.consumed = 0  # since the window opened
         self.begun = False
 
@@ -138,7 +138,7 @@ class RemoteFile(File):
             buffer[:count] = data
         return count
 
-    def _locate(self, offset: int, stop: int) -> tuple[_Chunk | None, int, bool]:
+    def _locate(self, offset: int, stop: int) -> tuple[_Download | None, int, bool]:
         """The chunk that holds a byte, how far one step can read from there, and whether the plan held it instead."""
         if not (self.plan or self.window):
             return None, stop, False
@@ -148,7 +148,7 @@ class RemoteFile(File):
             chunk = next((chunk for chunk in holding if chunk.unread.find(offset) is not None), holding[0])
             return chunk, min(stop, chunk.stop), False
         stop = min([stop, *(chunk.start for chunk in self.window if chunk.start > offset)])
-        place = self.plan.find(offset) if stop - offset >= SLACK or self._crumb(offset) is None else None
+        place = self.plan.find(offset) if stop - offset >= SLACK or self._leftover(offset) is None else None
         if place is None:
             return None, stop, False
         if self.window and all(chunk.due < self.consumed for chunk in self.window):  # the reader has skipped ahead
@@ -160,11 +160,11 @@ class RemoteFile(File):
         self._count(stop - offset)
         return None, stop, True
 
-    def _use(self, chunk: _Chunk, data: memoryview, offset: int, stop: int) -> None:
+    def _use(self, chunk: _Download, data: memoryview, offset: int, stop: int) -> None:
         chunk.unread.cut(offset, stop)
         if chunk in self.window and all(high - low < SLACK for low, high in chunk.unread):
             for low, high in chunk.unread:
-                _shared.crumbs.appendleft((self.version, low, bytes(data[low - chunk.start : high - chunk.start])))
+                _shared.leftovers.appendleft((self.version, low, bytes(data[low - chunk.start : high - chunk.start])))
             self._release(chunk)
         while self.window and self.window[0].due < self.consumed:
             self._release(self.window[0])
@@ -178,21 +178,21 @@ class RemoteFile(File):
             del _shared.active[self]
 
     def _widen(self) -> None:
-        _shared.settle()
+        _shared.free_arrived()
         width = min(BUDGET // len(_shared.active), _OPENING + 4 * self.consumed)
         most = max(_SMALLEST, min(_LARGEST, width // 3))
         room = min(width - sum(chunk.size for chunk in self.window), BUDGET - _shared.held)
         while self.plan and len(self.window) < _CHUNKS and min(most, self.plan[0][1] - self.plan[0][0]) <= room:
-            chunk = _Chunk(self.fetch, *self.plan.take(most), self.consumed + width + _LAG)
+            chunk = _Download(self.fetch, *self.plan.take(most), self.consumed + width + _LAG)
             self.window.append(chunk)
             _shared.held += chunk.size
             room -= chunk.size
 
-    def _release(self, chunk: _Chunk) -> None:
+    def _release(self, chunk: _Download) -> None:
         self.window.remove(chunk)
         chunk.data.cancel()
         _shared.leaving.append(chunk)
-        _shared.settle()
+        _shared.free_arrived()
 
     def close_window(self) -> None:
         """Give up the window, and put what it had left back in the plan."""
@@ -202,8 +202,8 @@ class RemoteFile(File):
         self.consumed = 0
         _shared.active.pop(self, None)
 
-    def _crumb(self, offset: int) -> memoryview | None:
-        for version, start, data in _shared.crumbs:
+    def _leftover(self, offset: int) -> memoryview | None:
+        for version, start, data in _shared.leftovers:
             if start <= offset < start + len(data) and version == self.version:
                 return memoryview(data)[offset - start :]
         return None
@@ -213,8 +213,8 @@ class RemoteFile(File):
         start = offset - offset % _PAGE
         with _shared.lock:
             page = _shared.pages.get((self.version, start))
-            if page is None and (crumb := self._crumb(offset)):
-                return crumb
+            if page is None and (leftover := self._leftover(offset)):
+                return leftover
         page = page or _download(self.fetch, start, min(_PAGE, self.size - start))
         with _shared.lock:
             _shared.pages[self.version, start] = page
