@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -133,10 +134,10 @@ class _Scan:
             return False
         inner = (entry.path[len(folder.path) + 1 :] for entry in found)
         if names.is_step_folder(folder.name) or trainers.is_save_folder(folder):
-            parsed = names.parse(list(inner))
             own = {int(digits) for digits in re.findall(r"\d+", folder.name)}
-            steps = ({name.number(clock) for clock in name.scheme.clocks} for name in parsed if name.scheme.labelled)
-            return all(numbers & own for numbers in steps) and not any(name.scheme.alias for name in parsed)
+            # Parts may be numbered from 0 or 1. But a folder with a bare number may be a run, such as a sweep's.
+            indexes = set() if folder.name.isdecimal() else set(range(len(found) + 1))
+            return not any(name.scheme.alias or _has_own_time(name, own, indexes) for name in names.parse(list(inner)))
         # A model beside its EMA copy, in a folder such as final/.
         return (
             len(found) < 9
@@ -160,10 +161,13 @@ class _Scan:
             elif kind != _STATE:
                 self.unusable += [entry] * (kind == _UNUSABLE)
                 rest.append(entry)
-        numbered = {name for entry in found if "#" in (name := family(entry.name))} if rest else set()
+        families = Counter(family(entry.name) for entry in found) if rest else {}
+        numbered = {name for name in families if "#" in name}
+        # Beside a series, a folder with no number holds something else: logs, samples, an export.
+        # One numbered file, such as vgg16.pt, is no series.
+        in_run = scanning and rest and any(families[family(e.name)] > 1 or names.has_label(e.name) for e in found)
         for entry in rest:
-            # Beside numbered checkpoints, a folder with no number holds something else: logs, samples, an export.
-            aside = scanning and bool(numbered) and "#" not in family(entry.name)
+            aside = in_run and "#" not in family(entry.name)
             inner = self._inside(entry, depth) if entry.is_folder() and depth and not aside else []
             # What is named like its peers is one of them: damaged, or only just begun.
             found += inner or [entry] * (family(entry.name) in numbered and entry.exists())
@@ -195,6 +199,16 @@ class _Scan:
                     lacking = listing(sorted(set(wanted) - own))
                     whole.damage = Unfinished(f"{holder}: it lacks {lacking}, which its peers have; leave it out")
         return list(result.values())
+
+
+def _has_own_time(name: names.Name, folder: set[int], indexes: set[int]) -> bool:
+    """Whether a name has a step that is none of its folder's numbers."""
+    numbers = {name.number(clock) for clock in name.scheme.clocks}
+    return (
+        bool(numbers)
+        and not name.scheme.guessed
+        and not numbers & (folder if name.scheme.labelled else folder | indexes)
+    )
 
 
 def _peers(path: str) -> str:

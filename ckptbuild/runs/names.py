@@ -43,7 +43,8 @@ class Scheme(NamedTuple):
     depth: int  # how many folders lie above the first name that tells the time
     labelled: bool  # whether a word says that a number tells the time
     alias: bool  # whether it is named as a copy would be: best, last
-    alone: bool  # whether only one path has it
+    guessed: bool  # whether neither a word nor a peer says so
+    constant: frozenset[int]  # the numbers that are the same in each path, and tell no time
 
 
 class Name(NamedTuple):
@@ -64,14 +65,16 @@ class Name(NamedTuple):
         """Equal for the checkpoints of one run."""
         return self.folder, self.scheme.words, tuple([self.pieces[2 * i + 1] for i in self.scheme.identity])
 
-    def pattern(self) -> str:
-        """A glob for its like at other steps."""
-        text = glob.escape(self.pieces[0])
+    def without_clocks(self) -> "Name":
+        """As a name whose number is only a part of it, as in model_2."""
+        return self._replace(scheme=self.scheme._replace(clocks={}, identity=tuple(self.scheme.clocks.values())))
+
+    def pattern(self, clock: str = "*") -> str:
+        """A glob for its like at other steps, with `clock` for each number that tells the time."""
+        scheme, text = self.scheme, glob.escape(self.pieces[0])
         for index, (number, after) in enumerate(zip(self.pieces[1::2], self.pieces[2::2], strict=True)):
-            fixed = index in self.scheme.identity or text.count("/") < self.scheme.depth
-            text += (number if fixed else "[0-9]*" if index in self.scheme.clocks.values() else "*") + glob.escape(
-                after
-            )
+            fixed = index in scheme.identity or index in scheme.constant or text.count("/") < scheme.depth
+            text += (number if fixed else clock if index in scheme.clocks.values() else "*") + glob.escape(after)
         return re.sub(r"\*+", "*", text)
 
     def regexes(self, clock: str) -> list[str]:
@@ -129,11 +132,22 @@ def _label(word: str) -> str:
 
 
 class _Column(NamedTuple):
+    place: int
     depth: int
     label: str  # what the word beside it makes it; 'score' for any fraction that is no setting
     word: str
     values: list[int]  # none for what is no whole number
+    distinct: int  # how many different values it has
     attached: bool  # to the end of a word, as in resnet50
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it varies, and no word says what it is."""
+        return self.distinct > 1 and not self.label
+
+    @property
+    def clock(self) -> str:
+        return self.label if self.label in ("step", "epoch") else "number" + f" after '{self.word}'" * bool(self.word)
 
 
 def _columns(rows: Sequence[list[str]]) -> list[_Column]:
@@ -152,68 +166,69 @@ def _columns(rows: Sequence[list[str]]) -> list[_Column]:
             label = "score"  # a name that was taken gets -v1
         label = label if whole or label == "setting" else "score"
         values = [_whole(row[2 * index + 1]) for row in rows] if whole else []
-        columns.append(_Column(depth, label, word, values, before[-1:].isalpha()))
+        columns.append(_Column(index, depth, label, word, values, len(set(values)), before[-1:].isalpha()))
     return columns
 
 
 def _scheme(rows: Sequence[list[str]]) -> Scheme:
-    columns = _columns(rows)
-    varying = [index for index, column in enumerate(columns) if len(set(column.values)) > 1]
-    timed = [index for index, column in enumerate(columns) if column.label in ("step", "epoch", "save")]
-    bare = [index for index in varying if not columns[index].label]
-    if set(timed) & set(varying):
-        timed = [
-            i for i in timed if i in varying or columns[i].depth >= min(columns[j].depth for j in timed if j in varying)
-        ]
-    elif bare and (not timed or columns[bare[-1]].depth >= columns[timed[-1]].depth):
-        # A word that labels a constant, as in epochs100_model_3, is a setting, unless the rest is a run's name.
-        timed = timed if timed and bare[-1] < timed[-1] else []
-    labelled = bool(timed)
-    if not timed and len(rows) == 1:
-        bare = [i for i, column in enumerate(columns) if not column.label and not column.attached][-1:]
-    if not timed and bare:
-        deepest = [index for index in bare if columns[index].depth == columns[bare[-1]].depth]
-        timed = [max(deepest, key=lambda index: len(set(columns[index].values)))]
-    segments = "#".join(rows[0][::2]).split("/")
-    depth = _depth(columns, timed, segments) if timed else len(segments) - 1
-    timed = [index for index in timed if columns[index].depth >= depth]
-    clocks = {_clock(columns[index]): index for index in timed}
-    identity = [i for i, column in enumerate(columns) if column.depth >= depth and column.label in ("setting", "part")]
-    times = list(zip(*(columns[index].values for index in timed), strict=True))
-    for index in (i for i in bare if i not in timed and columns[i].depth >= depth):
-        values = columns[index].values
-        ordered = sorted(zip(times, values, strict=True))
-        if len(set(values)) == len(values) == len(set(times)):
+    columns, segments = _columns(rows), "#".join(rows[0][::2]).split("/")
+    labelled = _labelled(columns)
+    timed = labelled or _likeliest(columns, alone=len(rows) == 1)
+    depth = _depth(timed[-1], columns, segments) if timed else len(segments) - 1
+    columns, timed = ([column for column in some if column.depth >= depth] for some in (columns, timed))
+    clocks = {column.clock: column.place for column in timed}
+    identity = [column.place for column in columns if column.label in ("setting", "part")]
+    times = list(zip(*(column.values for column in timed), strict=True))
+    for column in (column for column in columns if column.is_bare and column not in timed):
+        if column.distinct == len(rows) == len(set(times)):
             if not labelled:  # either may be the step, so they must agree
-                clocks[f"number {index + 1}"] = index
-        elif any(a[1] > b[1] or (a[0] == b[0] and a[1] != b[1]) for a, b in pairwise(ordered)):
-            identity.append(index)
+                clocks[f"number {column.place + 1}"] = column.place
+        elif not _grows(column.values, times):
+            identity.append(column.place)
     every = words(" ".join(segments[depth:]))
-    scores = {column.word for column in columns if column.label == "score" and column.word in every[1:]}
-    own = frozenset(word for word in every if word not in _PLAIN and not _label(word) and word not in scores - {"ema"})
-    parts = tuple(index for index in identity if columns[index].label == "part")
-    return Scheme(clocks, tuple(identity), parts, own, depth, labelled, not _ALIASES.isdisjoint(every), len(rows) == 1)
-
-
-def _clock(column: _Column) -> str:
-    return (
-        column.label
-        if column.label in ("step", "epoch")
-        else f"number after '{column.word}'"
-        if column.word
-        else "number"
+    scores = {column.word for column in columns if column.label == "score" and column.word in every[1:]} - {"ema"}
+    return Scheme(
+        clocks=clocks,
+        identity=tuple(identity),
+        parts=tuple(column.place for column in columns if column.label == "part"),
+        words=frozenset(word for word in every if word not in _PLAIN and not _label(word) and word not in scores),
+        depth=depth,
+        labelled=bool(labelled),
+        alias=not _ALIASES.isdisjoint(every),
+        guessed=len(rows) == 1 and not labelled,
+        constant=frozenset(c.place for c in columns if c.distinct == 1 and c.label != "score" and c not in timed),
     )
 
 
-def _depth(columns: Sequence[_Column], timed: Sequence[int], segments: Sequence[str]) -> int:
+def _labelled(columns: Sequence[_Column]) -> list[_Column]:
+    """Those that a word says tell the time. A constant before a number that varies is a setting: epochs100_model_3."""
+    timed = [column for column in columns if column.label in ("step", "epoch", "save")]
+    if moving := [column for column in timed if column.distinct > 1]:
+        return [column for column in timed if column.depth >= moving[0].depth]
+    return [] if timed and any(column.is_bare for column in columns[timed[-1].place :]) else timed
+
+
+def _likeliest(columns: Sequence[_Column], *, alone: bool) -> list[_Column]:
+    """The number that varies most, in the innermost name that has one. With no peers, the last that stands apart."""
+    if bare := [column for column in columns if column.is_bare]:
+        return [max(bare, key=lambda column: (column.depth, column.distinct))]
+    return [column for column in columns if alone and not column.label and not column.attached][-1:]
+
+
+def _grows(values: Sequence[int], times: Sequence[tuple[int, ...]]) -> bool:
+    """Whether each time has one value, and no later time has a smaller one."""
+    pairs = pairwise(sorted(zip(times, values, strict=True)))
+    return all(a[1] == b[1] or (a[1] < b[1] and a[0] != b[0]) for a, b in pairs)
+
+
+def _depth(last: _Column, columns: Sequence[_Column], segments: Sequence[str]) -> int:
     """A folder above the step tells the time too if it repeats it, or says only that: epoch3, unlike lr3_epochs20."""
-    last = columns[timed[-1]]
     depth = last.depth
     for upper in range(depth - 1, -1, -1):
         own = [column for column in columns if column.depth == upper]
         only_time = all(word in _PLAIN or _LABELS.get(word) in ("step", "epoch") for word in words(segments[upper]))
         if len(own) == 1 and only_time and own[0].label in ("step", "epoch") and own[0].label != last.label:
             depth = upper
-        if len(set(last.values)) > 1 and any(column.values == last.values for column in own):
+        if last.distinct > 1 and any(column.values == last.values for column in own):
             depth = upper
     return depth

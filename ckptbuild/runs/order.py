@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from ckptbuild.errors import Error, listing
 from ckptbuild.runs.member import Member, Run
-from ckptbuild.runs.names import Name
+from ckptbuild.runs.names import Name, parse
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.source import Ambiguous
 
 Named = Mapping[Save, Name]
+_SAY_SO = "if their names give the order, say so"
 
 
 class Evidence(NamedTuple):
@@ -26,37 +27,37 @@ class Evidence(NamedTuple):
 
 def place(named: Named, run: Run) -> list[Member]:
     """The members of one series: first those that have no step, and then the rest, oldest first."""
-    if run.source.step:
-        told = {save: step for save in named if (step := as_told(save, run.source.step)) is not None}
-        every = [Evidence("the source's 'step'", "told", told)]
-    else:
-        every = [evidence for evidence in _gather(named) if evidence.values]
-    if not any(evidence.values for evidence in every):
+    if not (every := [evidence for evidence in _gather(named, run.source.step) if evidence.values]):
         return [Member(save, run) for save in named]
-    chief = max(every, key=lambda evidence: (len(evidence.values), len(set(evidence.values.values()))))
-    ranks: Mapping[Save, Any] = chief.values
-    if pairs := _within_epochs(named, chief):
-        ranks, every = pairs, [evidence for evidence in every if evidence.column != "step"]
-        fitting = (e for e in every if len(set(e.values.values())) == len(pairs))
-        chief = next(fitting, Evidence("the epoch and the step in the name", "epoch", {}))
-    elif any(save.damage and save not in ranks for save in named):  # it stores no step, but its name may place it
-        ranks = next((e.values for e in every if e.column and e.values.keys() > ranks.keys()), ranks)
+    chief, ranks, every = _ranking(named, every)
     placed = sorted(ranks, key=lambda save: (ranks[save], [e.values.get(save, -1) for e in every[1:]]))
     bare = chief.column and not any(name.scheme.labelled for name in named.values())
     run = run._replace(clock=chief.clock, evidence=chief.about, proven=not bare)
     doubt = _disagreement(named, run, chief, every, placed) or _two_clocks(named, run, ranks)
+    # A bare number may be a rank or a seed, so it does not tell apart two that store one step.
     stored = next((evidence.values for evidence in every if bare and evidence.clock == "step"), {})
-    ties = _ties(named, run, placed, stored if len(set(stored.values())) > 1 else ranks)
-    if len(stored) > 1 and len({*stored.values()}) == 1 and not any(e.clock == "epoch" for e in every):
-        fact = f"{listing(save.entry.label for save in placed)} all store step {min(stored.values())}"
-        doubt = Ambiguous(
-            fact, "if their names give the order, say so", run.source, run.path, _settings(named, [chief])
-        )
-    aside = [Member(save, run, aside=True, doubt=doubt) for save in named if save not in ranks]
-    return aside + [
+    steps = set(stored.values())
+    coarse = len(steps) < 2 or max(steps) < max(chief.values.values())  # as an epoch is, under the name of a step
+    ties = _ties(named, run, placed, ranks if coarse else stored, chief)
+    if len(steps) == 1 < len(stored) and not any(evidence.clock == "epoch" for evidence in every):
+        fact = f"{listing(save.entry.label for save in placed)} all store step {min(steps)}"
+        doubt = Ambiguous(fact, _SAY_SO, run.source, run.path, _settings(named, [chief]))
+    return [Member(save, run, aside=True, doubt=doubt) for save in named if save not in ranks] + [
         Member(save, run, chief.values.get(save), *_in_name(named[save]), False, doubt, ties.get(save))
         for save in placed
     ]
+
+
+def _ranking(named: Named, every: list[Evidence]) -> tuple[Evidence, Mapping[Save, Any], list[Evidence]]:
+    """The evidence that gives the steps, what the saves are sorted by, and the evidence that must agree with it."""
+    chief = max(every, key=lambda evidence: (len(evidence.values), len(set(evidence.values.values()))))
+    if chief.clock == "told" or not (pairs := _within_epochs(named)):
+        return chief, chief.values, every
+    others = [evidence for evidence in every if evidence.column != "step"]
+    finer = [evidence for evidence in others if len(set(evidence.values.values())) >= len(pairs)]
+    if chief.values.keys() <= pairs.keys():
+        return next(iter(finer), Evidence("the epoch and the step in the name", "epoch", {})), pairs, others
+    return chief, chief.values, others if chief in finer else every
 
 
 def _in_name(name: Name) -> tuple[int | None, int | None]:
@@ -80,8 +81,11 @@ def as_told(save: Save, spec: str) -> int | None:
     return None if save.fault() else save.recall(f"value {spec}", stored)[0]
 
 
-def _gather(named: Named) -> Iterator[Evidence]:
-    """What says when each was saved, the surest first."""
+def _gather(named: Named, told: str | None) -> Iterator[Evidence]:
+    """What says when each was saved, the surest first. The source's own `step` overrules the rest."""
+    if told:
+        yield Evidence("the source's 'step'", "told", {s: n for s in named if (n := as_told(s, told)) is not None})
+        return
     columns: dict[str, dict[Save, int]] = {}
     for save, name in named.items():
         for column in name.scheme.clocks:
@@ -134,11 +138,12 @@ def _clock_of(numbers: Mapping[Save, int], facts: Mapping[Save, Any]) -> str:
     return ""
 
 
-def _within_epochs(named: Named, chief: Evidence) -> dict[Save, tuple[int, int]]:
+def _within_epochs(named: Named) -> dict[Save, tuple[int, int]]:
     """Each one's epoch and step, if its step starts again with each epoch."""
-    if chief.clock == "told" or not all({"step", "epoch"} <= named[save].scheme.clocks.keys() for save in chief.values):
-        return {}
-    pairs = {save: (named[save].number("epoch") or 0, named[save].number("step") or 0) for save in chief.values}
+    both = {
+        save: name for save, name in named.items() if "epoch" in name.scheme.clocks and "step" in name.scheme.clocks
+    }
+    pairs = {save: (name.number("epoch") or 0, name.number("step") or 0) for save, name in both.items()}
     return pairs if any(a[0] < b[0] and a[1] >= b[1] for a, b in pairwise(sorted(pairs.values()))) else {}
 
 
@@ -162,31 +167,36 @@ def _two_clocks(named: Named, run: Run, ranks: Mapping[Save, Any]) -> Ambiguous 
     kinds: dict[object, list[Save]] = {}
     for save, name in named.items():
         kinds.setdefault(tuple(name.scheme.clocks), []).append(save)
-    paths = [path_of(saves, named, run) for clocks, saves in kinds.items() if clocks]
+    paths = [{"path": path_of(saves, named, run)} for clocks, saves in kinds.items() if clocks]
     fact = f"the numbers in {odd[0].entry} and {next(iter(ranks)).entry} count different things"
     return one_of(fact, "kind", run, paths)
 
 
-def _ties(named: Named, run: Run, placed: list[Save], ranks: Mapping[Save, Any]) -> dict[Save, Ambiguous]:
+def _ties(
+    named: Named, run: Run, placed: list[Save], ranks: Mapping[Save, Any], chief: Evidence
+) -> dict[Save, Ambiguous]:
     ties: dict[Save, Ambiguous] = {}
     if len(set(ranks.values())) == len(ranks):
         return ties
+    kinds = {save: named[save].pattern() for save in placed}
+    by_name = _settings(named, [chief]) if len(set(chief.values.values())) == len(placed) else []
     for rank, group in groupby(placed, ranks.get):
         if len(tied := list(group)) > 1 and rank is not None:
-            kinds = {save: named[save].pattern() for save in placed}
             apart = len({kinds[save] for save in tied}) == len(tied)
             choices = (
                 [s for s in placed if (kinds[s] == kinds[one] if apart else s is one or s not in tied)] for one in tied
             )
-            unit = "epoch" if run.clock == "epoch" else "step"
-            fact = f"{tied[0].entry} and {tied[1].entry} are both at {unit} {rank}"
-            ties |= dict.fromkeys(tied, one_of(fact, "series", run, [path_of(saves, named, run) for saves in choices]))
+            changes = [*by_name, *({"path": path_of(saves, named, run)} for saves in choices)]
+            fact = (
+                f"{tied[0].entry} and {tied[1].entry} are both at {'epoch' if run.clock == 'epoch' else 'step'} {rank}"
+            )
+            ties |= dict.fromkeys(tied, one_of(fact, "series", run, changes, f"{_SAY_SO}; or else " * bool(by_name)))
     return ties
 
 
-def one_of(fact: str, noun: str, run: Run, paths: Sequence[str | list[str]], more: str = "") -> Ambiguous:
-    example = f", as in '{paths[0]}'" if isinstance(paths[0], str) else ""
-    return Ambiguous(fact, f"{more}name one {noun}{example}", run.source, run.path, [{"path": path} for path in paths])
+def one_of(fact: str, noun: str, run: Run, changes: Sequence[Mapping[str, Any]], more: str = "") -> Ambiguous:
+    example = f", as in '{path}'" if isinstance(path := changes[0].get("path"), str) else ""
+    return Ambiguous(fact, f"{more}name one {noun}{example}", run.source, run.path, changes)
 
 
 def path_of(saves: Sequence[Save], named: Named, run: Run) -> str | list[str]:
@@ -196,11 +206,10 @@ def path_of(saves: Sequence[Save], named: Named, run: Run) -> str | list[str]:
     folders = {named[save].folder for save in saves}
     if len(folders) == 1 and (folder := folders.pop()) and not any(text.startswith(f"{folder}/") for text in others):
         return top + folder
-    patterns = {named[save].pattern() for save in saves if named[save].scheme.clocks}
-    for pattern in (patterns.pop(),) if len(patterns) == 1 else ():
-        for short in (re.sub(r"\*+", "*", pattern.replace("[0-9]", "")), pattern):
-            if not any(fnmatch.fnmatchcase(text, short) for text in others):
-                return glob.escape(top) + short + ("" if saves[-1].entry.exists() else ".index")
+    for clock in ("*", "[0-9]*", "*[0-9]"):
+        patterns = {named[save].pattern(clock) for save in saves if named[save].scheme.clocks}
+        if len(patterns) == 1 and not fnmatch.filter(others, pattern := patterns.pop()):
+            return glob.escape(top) + pattern + ("" if saves[-1].entry.exists() else ".index")
     return [save.entry.label for save in saves]
 
 
@@ -216,13 +225,9 @@ def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, Any]]
     return found
 
 
-def step_regex(members: Sequence[Member]) -> list[dict[str, Any]]:
-    """The source's `step` that gives these the steps that they have, as the user's own word for them."""
-    from ckptbuild.runs import names
-
-    named = dict(zip((m.save for m in members), names.parse([m.entry.spelled for m in members]), strict=True))
-    steps = {member.save: member.step for member in members if member.step is not None}
-    columns = named[members[-1].save].scheme.clocks
-    return _settings(named, [Evidence("", "", dict(reversed(steps.items())), column) for column in columns if steps])[
-        :1
-    ]
+def step_regex(numbers: Mapping[Save, int | None]) -> list[dict[str, Any]]:
+    """The source's `step` that gives the saves these numbers, as the user's own word for them."""
+    steps = {save: number for save, number in reversed([*numbers.items()]) if number is not None}
+    named = dict(zip(steps, parse([save.entry.spelled for save in steps]), strict=True))
+    columns = named[next(iter(steps))].scheme.clocks
+    return _settings(named, [Evidence("", "", steps, column) for column in columns])[:1]

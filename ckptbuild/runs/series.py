@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from itertools import combinations, pairwise
+from itertools import combinations, islice, pairwise
 from typing import Literal, NamedTuple
 
 from ckptbuild import formats
@@ -13,7 +13,7 @@ from ckptbuild.runs.find import Finder, Found, stamp_of
 from ckptbuild.runs.member import LeftOut, Member, Run
 from ckptbuild.runs.names import Name
 from ckptbuild.runs.save import Save
-from ckptbuild.runs.source import Ambiguous, Source
+from ckptbuild.runs.source import MOST_SUGGESTIONS, Ambiguous, Source
 from ckptbuild.storage.entries import Entry
 
 # What the caller does with the members: takes them by their order, combines or ranks them, or only lists them.
@@ -28,6 +28,16 @@ class Listing(NamedTuple):
     def path_of(self, members: Sequence[Member]) -> str | list[str]:
         """What a source must say to stand for this run alone."""
         return order.path_of([member.save for member in members], self.named, members[0].run)
+
+    def one_of(self, fact: str, runs: Sequence[list[Member]], more: str) -> Ambiguous:
+        """Offers each series, with the `step` that it needs where its own order is in doubt too."""
+        changes: list[dict[str, object]] = []
+        for run in runs[:MOST_SUGGESTIONS]:
+            doubts = filter(None, (member.doubt or member.tie for member in run))
+            steps = [change for doubt in islice(doubts, 1) for change in doubt.changes if "step" in change]
+            path = self.path_of(run)
+            changes += ({"path": path, **step} for step in steps or [{}])
+        return order.one_of(fact, "series", runs[0][0].run, changes, more)
 
 
 def members(finder: Finder, source: Source, use: Use, *, whole: bool = False) -> list[Member]:
@@ -69,38 +79,26 @@ def _named(saves: Sequence[Save], top: Entry) -> dict[Save, Name]:
 
 def _split(named: dict[Save, Name], source: Source) -> dict[object, dict[Save, Name]]:
     """Each series by its identity. A file with no number of its own goes with the only series around it."""
+
+    def identity(name: Name) -> object:
+        return (name.folder,) if source.step else name.series
+
     groups: dict[object, dict[Save, Name]] = {}
-    rest: dict[Save, Name] = {}
+    rest: list[tuple[Save, Name]] = []
     for save, name in named.items():
-        scheme = name.scheme
-        if scheme.clocks and not scheme.alias and (scheme.labelled or not scheme.alone):
-            groups.setdefault(name.series if not source.step else (name.folder,), {})[save] = name
+        if name.scheme.clocks and not name.scheme.alias and not name.scheme.guessed:
+            groups.setdefault(identity(name), {})[save] = name
         else:
-            rest[save] = name
+            rest.append((save, name))
     folders = {key: next(iter(group.values())).folder for key, group in groups.items()}
-    for save, name in sorted(rest.items(), key=lambda pair: pair[1].scheme.alias):
+    for save, name in sorted(rest, key=lambda pair: pair[1].scheme.alias):
         if name.scheme.alias and not folders:  # the series may have only scores in its names
             folders = {key: next(iter(group.values())).folder for key, group in groups.items() if len(group) > 1}
-        around = [key for key, folder in folders.items() if _is_around(name, folder)]
-        around = [key for key in around if key == name.series] or around
-        if (
-            len(around) != 1
-            and name.scheme.clocks
-            and not name.scheme.labelled
-            and name.scheme.alone
-            and len(named) > 1
-        ):
-            name = name._replace(scheme=name.scheme._replace(clocks={}, identity=tuple(name.scheme.clocks.values())))
-        elif (
-            around
-            and name.scheme.alone
-            and not name.scheme.labelled
-            and name.series != around[0]
-            and not name.scheme.alias
-        ):
-            name = name._replace(scheme=name.scheme._replace(clocks={}))
-        own = (name.folder,) if source.step else name.series
-        groups.setdefault(around[0] if len(around) == 1 else own, {})[save] = name
+        around = [name.series] if name.series in folders else [k for k in folders if _is_around(name, folders[k])]
+        vouched = len(around) == 1 and (name.scheme.alias or around == [name.series])
+        if name.scheme.guessed and name.scheme.clocks and len(named) > 1 and not vouched:
+            name = name.without_clocks()
+        groups.setdefault(around[0] if len(around) == 1 else identity(name), {})[save] = name
     return groups
 
 
@@ -157,7 +155,7 @@ def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
     if len(runs) > 1 and series and (where.kind == "folder" or use == "ordered"):
         fact = f"{Entry.at(os.getcwd(), runs[0][0].run.path)}: it holds {len(runs)} series of checkpoints"
         more = "to combine them all, list them or use a glob; or else " * (use != "ordered")
-        raise order.one_of(fact, "series", runs[0][0].run, [found.path_of(run) for run in runs], more)
+        raise found.one_of(fact, runs, more)
     _refuse_parts(found)
     result = [member for run in runs for member in run]
     if use == "ordered" and len(result) > 1 and (len(runs) > 1 or not result[-1].run.evidence):
@@ -178,7 +176,7 @@ def _refuse_parts(found: Listing) -> None:
         if (beside or "ema" in differing) and {member.step for member in first} & {member.step for member in second}:
             fact = f"{first[-1].entry} and {second[-1].entry} seem to be parts of one run, not to be averaged"
             more = "if they are whole models of different runs, list them; or else "
-            raise order.one_of(fact, "series", first[0].run, [found.path_of(first), found.path_of(second)], more)
+            raise found.one_of(fact, [first, second], more)
 
 
 def _with_strangers(found: Listing, run: list[Member]) -> list[Member]:
@@ -209,8 +207,8 @@ def _outright(source: Source, listed: Sequence[tuple[str, Save]]) -> list[Member
     named, placed = _named(saves, top), dict[Save, Member]()
     groups: dict[object, dict[Save, Name]] = {}
     for save, name in named.items():
-        if not name.scheme.labelled and name.scheme.alone and not save.entry.name.partition(".")[0].isdecimal():
-            name = name._replace(scheme=name.scheme._replace(clocks={}))
+        if name.scheme.guessed and not save.entry.name.partition(".")[0].isdecimal():
+            name = name.without_clocks()
         groups.setdefault(name.series if name.scheme.clocks else save, {})[save] = name
     for identity, own in groups.items():
         placed |= {member.save: member for member in order.place(own, Run(source, "", top, identity))}
@@ -233,22 +231,24 @@ def _unglobbed(source: Source, given: list[Member], use: Use) -> list[Member]:
     if extra := [one.save for one in found.left_out if one.state in ("repeat", "no weights")]:
         notice(f"left out, as repeats or as having no weights: {listing(save.entry.label for save in extra)}")
     kept = [member for member in given if member.save not in extra]
-    places = {member.save: place for place, member in enumerate(kept)}
-    shuffled = any(
-        places[a.save] > places[b.save] and not a.aside
-        for run in found.runs
-        for a, b in pairwise(run)
-        if a.run.evidence and found.named[a.save].scheme is found.named[b.save].scheme
-    )
-    # Two paths may be in alphabetical order by chance.
-    if len(kept) == 2 and (not shuffled or len(set(folders)) > 1):
-        return kept
-    if not shuffled:
-        if any(len(run) > 1 for run in found.runs):
-            _refuse_parts(found)
-        return kept
-    notice("the paths are in alphabetical order, and are taken in the order of their steps")
-    return _usable(found, where, use)
+    by_chance = len(kept) == 2 and len(set(folders)) > 1
+    if not by_chance and any(_is_shuffled(run, kept, found, use) for run in found.runs):
+        notice("the paths are in alphabetical order, and are taken in the order of their steps")
+        return _usable(found, where, use)
+    if len(kept) > 2 and any(len(run) > 1 for run in found.runs):
+        _refuse_parts(found)
+    return kept
+
+
+def _is_shuffled(run: list[Member], given: list[Member], found: Listing, use: Use) -> bool:
+    """Whether the alphabet puts a run out of order. It may put `best` or `final` anywhere."""
+    if not run[-1].run.evidence:
+        return False
+    if use == "ordered" and len(run) > 2 and any(found.named[member.save].scheme.alias for member in run):
+        return True
+    places = {member.save: place for place, member in enumerate(given)}
+    pairs = pairwise(member.save for member in run if not member.aside)
+    return any(places[a] > places[b] and found.named[a].scheme is found.named[b].scheme for a, b in pairs)
 
 
 def _with_weights(saves: list[Save], left_out: list[LeftOut]) -> list[Save]:

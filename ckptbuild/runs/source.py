@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ckptbuild.environment import typed
 from ckptbuild.errors import Error
 
-_MOST_SUGGESTIONS = 12
+MOST_SUGGESTIONS = 12
 
 
 class Source(NamedTuple):
@@ -25,7 +25,8 @@ class Ambiguous(Error):
 
     def __init__(self, fact: str, remedy: str, source: Source, path: str, changes: Sequence[Mapping[str, Any]]) -> None:
         """A change's `path` takes the place of the one path that is in doubt."""
-        self.suggestions = [_declared(source, path, change) for change in changes[:_MOST_SUGGESTIONS]]
+        self.changes = changes
+        self.suggestions = [_declared(source, path, change) for change in changes[:MOST_SUGGESTIONS]]
         lines = "".join(f"\n    {_line(source.name, keys)}" for keys in self.suggestions)
         super().__init__(f"{fact}; {remedy}{':' * bool(lines)}{lines}")
 

@@ -133,7 +133,8 @@ def read(entry: Entry) -> Checkpoint:
         raise BadFile(f"{entry}: it holds only the placeholders of DeepSpeed ZeRO-3; gather them with zero_to_fp32.py")
     native = _Native(shards, main if index else "", dict(index.get("metadata", {})))
     structure = [native.index_name, native.metadata, [(name, s.structure, list(s.items)) for name, s in shards.items()]]
-    return Checkpoint(label, "huggingface", items, native, digests.of_value(structure), files=files, notices=notices)
+    more: dict[str, Any] = {"files": files, "notices": notices, "values": next(iter(shards.values())).values}
+    return Checkpoint(label, "huggingface", items, native, digests.of_value(structure), **more)
 
 
 def _is_beside(name: str) -> bool:

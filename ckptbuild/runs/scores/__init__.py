@@ -170,6 +170,7 @@ def _logged(
         origins += [f"{log.name} in {log.label}, by {column}"] * bool(scores)
         others += more
     remedy = f"no row of {listing(log.label for log in readers)} is at the step, epoch or name of one"
+    remedy += "; add a column 'file' with the checkpoints' names"
     return Scores({save: score for save, (score, _) in values.items() if score is not None}, origins, others, remedy)
 
 

@@ -121,11 +121,15 @@ def _by_evidence(members: Sequence[Member], log: Log) -> Joined | None:
         remedy = f"have the trainer name or store each checkpoint's step, or {_FILE_COLUMN}"
         if not _is_beyond(log, fitting[0]):
             raise Ambiguous(
-                fact, f"{remedy}; or if they are the same, say so", run.source, run.path, order.step_regex(placed)
+                fact,
+                f"{remedy}; or if they are the same, say so",
+                run.source,
+                run.path,
+                order.step_regex(fitting[0].keys),
             )
         raise Error(f"{fact}; {remedy}")
     if fact := _doubt(placed, log, fitting):
-        changes = order.step_regex(placed)
+        changes = order.step_regex(fitting[0].keys)
         remedy = _FILE_COLUMN + "; or if the numbers are the log's own, say so" * bool(changes)
         raise Ambiguous(f"{log.label}: {fact}", remedy, run.source, run.path, changes)
     return fitting[0]
@@ -136,8 +140,8 @@ def _doubt(members: Sequence[Member], log: Log, fitting: Sequence[Joined]) -> st
     if len(fitting) > 1 and any(log.at(column).get(key) != log.at(fitting[1].column).get(key) for key in keys.values()):
         return f"the number in {members[-1].entry} could be its step or its epoch"
     own, logged = [key for key in keys.values() if key is not None], log.at(column)
-    if column == "step" and _is_beyond(log, fitting[0]):
-        return f"it goes on to step {max(logged)}, so the {max(own)} of {members[-1].entry} may count saves or epochs"
+    if (column == "step" or not members[-1].run.clock) and _is_beyond(log, fitting[0]):
+        return f"it goes on to {column} {max(logged)}, so the {max(own)} of {members[-1].entry} may count saves"
     start = min(logged) if log.first_epoch is None or column != "epoch" else log.first_epoch
     # A newest that the log does not reach yet is no evidence where an epoch 0 shows that they count alike.
     if (start == 0 and 0 not in own and max(own) == max(logged) + 1) or (
@@ -151,7 +155,7 @@ def _is_beyond(log: Log, joined: Joined) -> bool:
     """Whether the numbers go up by one, while the log runs far past them."""
     own = sorted(key for key in joined.keys.values() if key is not None)
     dense = len(own) < 2 or min(b - a for a, b in pairwise(own)) <= 1
-    return dense and bool(max(log.at(joined.column)) >= 2 * own[-1] + 2)
+    return dense and bool(max(log.at(joined.column)) >= max(2 * own[-1] - 1, own[-1] + 1))
 
 
 def _hits(log: Log, joined: Joined) -> int:
