@@ -127,3 +127,51 @@ def test_a_suggestion_has_the_step_that_its_series_needs(project):
         save(project, f"run/{name}.safetensors", int(name[2:]), iteration=1)
     assert r"'run/G_*.safetensors' --step 'G_(\d+)'" in refusal(project, "export", "run")
     assert average(project, "run/G_*.safetensors", "--step", r"G_(\d+)", "--last", 1) == 1600
+
+
+@pytest.mark.parametrize("inner", ["checkpoints/step-{}", "resumed/checkpoints/step-{}", "ckpts/epoch{}/model"])
+def test_a_series_in_a_folder_is_not_hidden_by_one_beside_the_folder(project, inner):
+    save_run(project, [1, 2])
+    save_run(project, [3, 4], f"run/{inner}.safetensors")
+    assert "2 series" in refusal(project, "export", "run")
+
+
+def test_the_best_may_lie_above_its_run_and_copies_below_it(project):
+    save_run(project, [3], "run/best_epoch_{}.safetensors")
+    save_run(project, [10, 11], "run/checkpoints/epoch_{}.safetensors")
+    save_run(project, [10], "run/checkpoints/best/epoch_{}.safetensors")
+    save_run(project, [1715900000], "run/checkpoints/export/{}/model.safetensors")
+    assert average(project, "run") == 8
+
+
+@pytest.mark.parametrize("job", ["average", "export"])
+def test_the_ranks_of_a_llama_are_no_steps(project, job):
+    save_run(project, [0, 1], "llama/consolidated.{:02}.safetensors")
+    assert "parts of one run" in refusal(project, job, "llama")
+
+
+@pytest.mark.parametrize("numbers", [("500", "1,000", "2,000"), ("900M", "1B", "1.5B"), ("900", "1k", "1.1k")])
+def test_large_steps_may_be_written_for_people(project, numbers):
+    for index, number in enumerate(numbers):
+        save(project, f"run/step_{number}.safetensors", index)
+    assert average(project, "run", "--last", 2) == 1.5
+
+
+def test_a_target_sees_what_a_command_before_it_added_to_a_run_that_was_already_listed(project):
+    save_run(project, [1, 2])
+    save(project, "next.safetensors", 3)
+    manifest = """
+        sources: {run: run}
+        exports:
+          first: {from: run, format: safetensors}
+        """
+    project.manifest(manifest)
+    project.build()
+    more = """commands:
+          train: {run: "cp next.safetensors run/step-3.safetensors; touch ${output}", needs: [first]}
+        averages:
+          newest: {from: [run], last: 1}
+        """
+    project.manifest(manifest + more)
+    project.build("-j", 1, "first", "train", "newest")
+    assert value(project, "build/newest.safetensors") == 3

@@ -31,7 +31,7 @@ PAIRS = (
     *(("beside", f"{a}_{{}}", f"{b}_{{}}") for a, b in (("fold0", "fold1"), ("wd0.1", "wd0.2"), ("small", "wide"))),
     *(("parts", f"{a}_{{}}", f"{b}_{{}}") for a, b in (("G", "D"), ("actor", "critic"), ("rank0", "rank1"))),
     *(("parts", f"{{}}{a}", f"{{}}{b}") for a, b in (("", "_ema"), ("_net_G", "_net_D"), ("-rank0", "-rank1"))),
-    ("parts", "raw/{}", "ema/{}"),
+    ("parts", "{}", "ema/{}"),
 )
 JOBS = {
     "last": ("averages", {"last": 2, "at_least": 1}),
@@ -60,7 +60,8 @@ class Layout:
         self.kind, *forms = pick(PAIRS) if chance(0.35) else ("one", "{}")
         self.parts = [""]
         if self.kind == "one" and self.place.startswith("{}/") and chance(0.4):
-            self.parts = pick((["unet/", "unet_ema/"], ["generator/", "discriminator/"]))
+            labelled = any(word in self.stem for word in ("step-", "_step", "epoch_", "iter_", "checkpoint-"))
+            self.parts = ["generator/", "discriminator/"] if labelled else ["unet/", "unet_ema/"]
         self.within = 2 if "{within}" in self.stem else 1  # saves in an epoch
         self.log = self.kind == "one" and "loss" not in self.stem and self.within == 1 and chance(0.6)
         self.every = pick((1, 1, 2))
@@ -82,7 +83,7 @@ class Layout:
 
     @property
     def is_plain(self):
-        return self.kind == "one" and len(self.parts) == 1 and not self.resumed
+        return self.kind == "one" and not self.resumed
 
     def chance(self, share):
         return self.random.random() < share
@@ -122,7 +123,9 @@ class Layout:
                     copy = shutil.copytree if (root / saved.path).is_dir() else shutil.copy
                     to = "run/" + self.place.format(spelling).removesuffix("/model.safetensors")
                     self.random.choice((copy, os.symlink))(root / saved.path, root / to)
-            if "step" in self.stores and not self.log and self.chance(0.2):  # it went on after its last numbered save
+            if (
+                self.stores and (self.within == 1 or "step" in self.stores) and not self.log and self.chance(0.2)
+            ):  # it went on after its last numbered save
                 run.append(self.save(self.place.format("final"), self.count))
             if self.chance(0.2):
                 self.project.write("run/samples/000100.png", "an image")
@@ -183,8 +186,6 @@ class Layout:
             assert outcome == everything, f"{job}: a wrong result"
             return False
         outcomes = list(self.settled(job, outcome))
-        if len(self.parts) > 1 and outcomes and len(outcomes[0]) == 1:  # it offers each part alone
-            outcomes = [sorted(weight for (weight,) in outcomes)]
         assert all(self.answer(job, run) in outcomes for run in self.series), f"{job}: nothing settles {outcome}"
         return True
 

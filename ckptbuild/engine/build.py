@@ -83,6 +83,7 @@ class _Run:
 
     def finish(self) -> list[Outcome]:
         most = self.settings.jobs or (_CLUSTER_JOBS if self.settings.scheduler else min(THREADS, 4))
+        self.workspace.memo.listings = {} if len(self.names) > 1 else None
         try:
             while self.ready or self.running:
                 if self.ready and len(self.running) < most and self.made.empty():
@@ -92,6 +93,7 @@ class _Run:
                     self.running.pop(job).join()
                     self.end(job)
         finally:
+            self.workspace.memo.listings = None
             for job in self.running:
                 job.progress.cancelled = True
             for job, thread in self.running.items():
@@ -143,6 +145,8 @@ class _Run:
             outcome.reasons = staleness.of_recipe(job.target, job.record) + [f"{other} is stale" for other in stale]
         else:
             job.check(self.outputs)
+        if outcome.state != "fresh":  # it may write to a run, or have seen one change
+            self.workspace.memo.listings = None
         if outcome.state == "stale" and not self.settings.dry_run:
             if self.has_failed(job):
                 job.fail(Error(self.failures[name][1]))

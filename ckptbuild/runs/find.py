@@ -49,6 +49,13 @@ class Finder:
 
     def find(self, path: str, *, whole: bool = False) -> Found:
         """`whole` says that a folder is one checkpoint, whatever it holds."""
+        if (listings := self.memo.listings) is None:
+            return self._find(path, whole)
+        key = path, getattr(path, "typed", ""), whole, self.is_derived
+        found: Found = listings.get(key) or listings.setdefault(key, self._find(path, whole))
+        return found._replace(saves=[save.copy() for save in found.saves])
+
+    def _find(self, path: str, whole: bool) -> Found:
         entry = _as_prefix(Entry.at(self.root, path))
         if globs.is_pattern(path) and not stamp_of(entry):
             scan = _Scan(self, globs.top_of(self.root, path))
@@ -133,11 +140,12 @@ class _Scan:
         if any(self.holders.get(entry.path, folder).path != folder.path for entry in found):
             return False
         inner = (entry.path[len(folder.path) + 1 :] for entry in found)
-        if names.is_step_folder(folder.name) or trainers.is_save_folder(folder):
+        peers = folder.afresh().parent.names() if names.is_alias(folder.name) and folder.path != self.top.path else []
+        if any(map(names.is_step_folder, [folder.name, *peers])) or trainers.is_save_folder(folder):
             own = {int(digits) for digits in re.findall(r"\d+", folder.name)}
             # Parts may be numbered from 0 or 1. But a folder with a bare number may be a run, such as a sweep's.
             indexes = set() if folder.name.isdecimal() else set(range(len(found) + 1))
-            return not any(name.scheme.alias or _has_own_time(name, own, indexes) for name in names.parse(list(inner)))
+            return not any(name.scheme.alias or _has_own_time(name, own, indexes) for name in names.parse(*inner))
         # A model beside its EMA copy, in a folder such as final/.
         return (
             len(found) < 9
@@ -163,15 +171,28 @@ class _Scan:
                 rest.append(entry)
         families = Counter(family(entry.name) for entry in found) if rest else {}
         numbered = {name for name in families if "#" in name}
-        # Beside a series, a folder with no number holds something else: logs, samples, an export.
+        # Beside a series, a folder with no number mostly holds something else: logs, samples, an export.
         # One numbered file, such as vgg16.pt, is no series.
         in_run = scanning and rest and any(families[family(e.name)] > 1 or names.has_label(e.name) for e in found)
         for entry in rest:
-            aside = in_run and "#" not in family(entry.name)
+            aside = in_run and "#" not in family(entry.name) and not self._holds_series(entry, numbered, 2)
             inner = self._inside(entry, depth) if entry.is_folder() and depth and not aside else []
             # What is named like its peers is one of them: damaged, or only just begun.
             found += inner or [entry] * (family(entry.name) in numbered and entry.exists())
         return found
+
+    def _holds_series(self, folder: Entry, numbered: set[str], depth: int) -> bool:
+        """Whether it has checkpoints that are named by their time, or like those beside it. One stands for its like."""
+        if not depth or not folder.is_folder() or names.is_alias(folder.name):
+            return False
+        for kind, name in {family(name): name for name in folder.names() if not name.startswith(".")}.items():
+            child = (folder / name).afresh()
+            if "#" not in kind:
+                if self._holds_series(child, numbered, depth - 1):
+                    return True
+            elif (family(name.removesuffix(".index")) in numbered or names.has_label(name)) and self._among([child], 2):
+                return True
+        return False
 
     def _joined(self, saves: list[Save]) -> list[Save]:
         """A folder takes the place of what it holds, where it or one of its peers has weights in several parts."""

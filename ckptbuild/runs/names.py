@@ -12,7 +12,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 _MOMENT = r"20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[-_T +][0-2]\d(?:[-_:]?[0-5]\d){1,2}(?:\+\d\d)?)?(?!\d)"
-_ROUND = r"\d{1,9}(?:\.\d{1,6})?[kKM](?=steps|iter|[\W_]|$)"
+_ROUND = r"\d{1,9}(?:\.\d{1,6})?[kKMB](?=steps|iter|[\W_]|$)|\d{1,3}(?:,\d{3})+(?!\d)"
+_UNITS = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
 _DECIMAL = r"(?:(?<=[-_=])-)?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]\d+|e\d(?![\da-f]))"
 # A hash, or the name of a type or a suffix. Their digits count nothing.
 _NOISE = r"(?<![^\W_])(?:(?=[\da-f]*\d[a-f])[\da-f]{7,}|(?:b?float|fp|bf|int)\d\d?|(?<=\.)(?:h|hdf|t|pt)\d)(?![^\W_])"
@@ -25,6 +26,7 @@ _LABELS = {
     **dict.fromkeys(("epoch", "ep"), "epoch"),
     **dict.fromkeys(("checkpoint", "ckpt", "chkpt", "snapshot"), "save"),
     **dict.fromkeys(("rank", "shard", "part", "of", "tp", "pp", "mp", "dp", "gpu", "worker", "layer"), "part"),
+    **dict.fromkeys(("consolidated", "expert", "partition", "chunk"), "part"),
     **dict.fromkeys(("seed", "fold", "run", "exp", "experiment", "version", "v", "trial", "job", "split"), "setting"),
     **dict.fromkeys(("lr", "wd", "bs", "dropout", "alpha", "beta", "stage", "phase", "task", "member"), "setting"),
     **dict.fromkeys(("acc", "accuracy", "loss", "score", "wer", "cer", "bleu", "ppl", "reward", "map", "top"), "score"),
@@ -89,8 +91,8 @@ class Name(NamedTuple):
 def _whole(text: str) -> int:
     if text.isdecimal():
         return int(text)
-    if text[-1] in "kKM":
-        return round(float(text[:-1]) * (10**6 if text[-1] == "M" else 1000))
+    if text[-1] in _UNITS:
+        return round(float(text[:-1]) * _UNITS[text[-1]])
     return int(re.sub(r"\D", "", text))
 
 
@@ -98,7 +100,8 @@ def _is_whole(text: str) -> bool:
     return text.isdecimal() or _WHOLE.fullmatch(text) is not None
 
 
-def parse(paths: Sequence[str]) -> list[Name]:
+@lru_cache(maxsize=16)  # many targets may read one run
+def parse(*paths: str) -> list[Name]:
     split = [_NUMBER.split(path) for path in paths]
     templates = [(*pieces[::2], *map(_is_whole, pieces[1::2])) for pieces in split]
     peers: dict[object, list[list[str]]] = {}
@@ -116,7 +119,11 @@ def family(name: str) -> str:
 @lru_cache(maxsize=4096)
 def has_label(name: str) -> bool:
     """Whether a word in it says that a number in it tells the time."""
-    return parse([name])[0].scheme.labelled
+    return parse(name)[0].scheme.labelled
+
+
+def is_alias(name: str) -> bool:
+    return not _ALIASES.isdisjoint(words(name))
 
 
 def is_step_folder(name: str) -> bool:

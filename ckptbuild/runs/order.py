@@ -55,9 +55,9 @@ def _ranking(named: Named, every: list[Evidence]) -> tuple[Evidence, Mapping[Sav
         return chief, chief.values, every
     others = [evidence for evidence in every if evidence.column != "step"]
     finer = [evidence for evidence in others if len(set(evidence.values.values())) >= len(pairs)]
-    if chief.values.keys() <= pairs.keys():
-        return next(iter(finer), Evidence("the epoch and the step in the name", "epoch", {})), pairs, others
-    return chief, chief.values, others if chief in finer else every
+    if chief in finer and chief.values.keys() > pairs.keys():
+        return chief, chief.values, others
+    return next(iter(finer), Evidence("the epoch and the step in the name", "epoch", {})), pairs, others
 
 
 def _in_name(name: Name) -> tuple[int | None, int | None]:
@@ -117,12 +117,11 @@ def _worth_opening(named: Named, steps: Mapping[Save, int]) -> list[Save]:
     """A long run is not opened whole where both its ends store what their names say, or store no step."""
     ordered = sorted(steps, key=steps.__getitem__)
     ordered[-1].fault(hold=True)
-    ends = [*ordered[:1], *ordered[-2:], *(save for save in named if save not in steps)]
-    sound = [save for save in dict.fromkeys(ends) if not save.fault()]
-    offsets = {None if (step := s.facts().step) is None else step - steps[s] if s in steps else "own" for s in sound}
-    return (
-        sound if len(offsets) == 1 and "own" not in offsets and len(set(steps.values())) == len(steps) else list(named)
-    )
+    ends = [save for save in dict.fromkeys([*ordered[:1], *ordered[-2:]]) if not save.fault()]
+    offsets = {None if (step := save.facts().step) is None else step - steps[save] for save in ends}
+    others = (save.stored() for save in named if save not in steps)  # only what all of them store can place these
+    placeable = any((own.step, own.epoch, own.counter) != (None, None, None) for own in others)
+    return ends if len(offsets) == 1 and not placeable and len(set(steps.values())) == len(steps) else list(named)
 
 
 def _clock_of(numbers: Mapping[Save, int], facts: Mapping[Save, Any]) -> str:
@@ -228,6 +227,6 @@ def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, Any]]
 def step_regex(numbers: Mapping[Save, int | None]) -> list[dict[str, Any]]:
     """The source's `step` that gives the saves these numbers, as the user's own word for them."""
     steps = {save: number for save, number in reversed([*numbers.items()]) if number is not None}
-    named = dict(zip(steps, parse([save.entry.spelled for save in steps]), strict=True))
+    named = dict(zip(steps, parse(*(save.entry.spelled for save in steps)), strict=True))
     columns = named[next(iter(steps))].scheme.clocks
     return _settings(named, [Evidence("", "", steps, column) for column in columns])[:1]

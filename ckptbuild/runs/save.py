@@ -27,6 +27,12 @@ class Save:
         self.known: Facts | None = None
         self.damage: BadFile | None = None  # so that a damaged file is parsed once
 
+    def copy(self) -> "Save":
+        """For another target, which sees and opens it by itself."""
+        other = Save(Entry(self.entry.path, self.entry.label, dict(self.entry.seen)), self.memo)
+        other.known, other.damage = self.known, self.damage
+        return other
+
     def open(self) -> "Checkpoint":
         self.opened = self.opened or formats.read(self.entry)
         return self.opened

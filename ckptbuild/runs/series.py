@@ -74,7 +74,7 @@ def _named(saves: Sequence[Save], top: Entry) -> dict[Save, Name]:
     texts = [save.entry.path[len(top.path) + 1 :].replace(os.sep, "/") or save.entry.name for save in saves]
     if len(texts) == 1 and names.is_step_folder(top.name) and not any(map(str.isdigit, texts[0].replace(".h5", ""))):
         texts = [f"{top.name}/{texts[0]}"]
-    return dict(zip(saves, names.parse(texts), strict=True))
+    return dict(zip(saves, names.parse(*texts), strict=True))
 
 
 def _split(named: dict[Save, Name], source: Source) -> dict[object, dict[Save, Name]]:
