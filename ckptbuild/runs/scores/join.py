@@ -140,7 +140,8 @@ def _doubt(members: Sequence[Member], log: Log, fitting: Sequence[Joined]) -> st
     if len(fitting) > 1 and any(log.at(column).get(key) != log.at(fitting[1].column).get(key) for key in keys.values()):
         return f"the number in {members[-1].entry} could be its step or its epoch"
     own, logged = [key for key in keys.values() if key is not None], log.at(column)
-    if (column == "step" or not members[-1].run.clock) and _is_beyond(log, fitting[0]):
+    bare = members[-1].epoch is None and members[-1].save.stored().epoch is None
+    if (column == "step" or bare) and _is_beyond(log, fitting[0]):
         return f"it goes on to {column} {max(logged)}, so the {max(own)} of {members[-1].entry} may count saves"
     start = min(logged) if log.first_epoch is None or column != "epoch" else log.first_epoch
     # A newest that the log does not reach yet is no evidence where an epoch 0 shows that they count alike.
