@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from ckptbuild.errors import Cancelled
 
@@ -16,7 +15,6 @@ class Progress:
         self.done = 0
         self.notices: list[str] = []
         self.passing: set[str] = set()  # the notices that are about this build, and not about its result
-        self.details: dict[str, Any] = {}  # findings to keep with the output's record, as JSON
         self.cancelled = False
 
     def advance(self, size: int) -> None:

@@ -52,10 +52,11 @@ def test_the_demo_shows_a_build_a_no_op_and_an_incremental_rebuild(project):
     assert project.run().out.endswith("4 built, 1 fresh\n")
 
 
-@pytest.mark.parametrize("kind", ["source", "average", "export", "command"])
-def test_the_reference_has_every_key_and_choice(kind):
-    words = set(re.findall(r"`(\w+)[`:]", PAGES["manifest.md"].read_text()))
-    assert {word for key, rule in schema.keys(kind).items() for word in (key, *rule.get("enum", ()))} <= words
+@pytest.mark.parametrize(
+    ("path", "flags"), [("schemas/ckptbuild.schema.json", []), ("docs/reference.md", ["--markdown"])]
+)
+def test_the_generated_files_are_current(project, path, flags):
+    assert project.run("schema", *flags).out == (ROOT / path).read_text(), "run scripts/generate"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ckptbuild import progress
+from ckptbuild import formats, progress
 from ckptbuild.api.checkpoints import TensorInfo, info_of
 from ckptbuild.api.runs import Inspection
 from ckptbuild.errors import listing
 from ckptbuild.rules.actions.averaging import Averaging
+from ckptbuild.rules.options import AverageOptions
 from ckptbuild.storage import entries
 from ckptbuild.tensors import distance, names
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
@@ -35,7 +36,9 @@ class Comparison(NamedTuple):
 def compare(first: str, second: str, keys: Sequence[str] = ()) -> Comparison:
     """A run stands for its newest checkpoint. Weights are found and matched as an average's inputs are."""
     members = [Inspection(path).newest() for path in (first, second)]
-    checkpoints = Averaging({}, "", [keys, keys]).keyed([member.save.open() for member in members])
+    checkpoints = Averaging(AverageOptions(), formats.FORMATS[0], [keys, keys]).keyed(
+        [member.save.open() for member in members]
+    )
     ours, theirs = map(_weights, checkpoints)
     shared = [name for name in ours if name in theirs]
     if not shared and (groups := max(map(names.groups, checkpoints), key=len))[1:]:

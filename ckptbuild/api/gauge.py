@@ -7,6 +7,7 @@ from ckptbuild import formats
 from ckptbuild.errors import Error
 from ckptbuild.rules.actions.averaging import Averaging
 from ckptbuild.rules.base import Rule
+from ckptbuild.rules.options import AverageOptions
 from ckptbuild.storage.entries import Entry, is_url
 from ckptbuild.tensors.distance import distances, total
 from ckptbuild.tensors.tensor import Tensor
@@ -20,7 +21,7 @@ class Gauge:
         self.average = self._weights(average, keys)
 
     def _weights(self, entry: Entry, keys: Sequence[str]) -> dict[str, Tensor]:
-        work = Averaging(self.rule.options | {"optimizer": "keep"}, "", [keys])
+        work = Averaging(AverageOptions(self.rule.options.given, optimizer="keep"), formats.FORMATS[0], [keys])
         combined = work.reads(formats.read(entry), keys, whole=False)
         return {name: tensor for name, tensor in combined.items() if tensor.dtype.floating}
 

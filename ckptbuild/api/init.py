@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import yaml
 
+from ckptbuild import formats
 from ckptbuild.api import scoring
 from ckptbuild.api.runs import Inspection
 from ckptbuild.errors import Error, NoCheckpoints, TooFew, UsageError, listing
+from ckptbuild.formats.description import Flattening
 from ckptbuild.manifest.document import Document, scalar
 from ckptbuild.progress import notice
 from ckptbuild.rules.actions.exporting import Exporting
@@ -83,7 +85,9 @@ def _lines(found: Inspection, root: str) -> Iterator[str]:
             raise Error(f"{members[-1].entry}: it holds no floating weights to average; check the path")
         sound = [member for member in members if not member.save.fault()]
         if ordered:
-            select.select(found.root, members, {"last": _LAST, "at_least": 1}, ordered=True)  # which raises any doubt
+            select.select(
+                found.root, members, select.Selection({"last": _LAST, "at_least": 1}), ordered=True
+            )  # which raises any doubt
         for fault in filter(None, (*(member.save.fault() for member in members), _mismatch(sound[-_LAST:]))):
             notice(f"a build may fail: {fault}")
         score = next(iter(scoring.find(found.root, sound)), None) if ordered else None
@@ -121,7 +125,9 @@ def _at_least(found: int, asked: int) -> str:
 
 
 def _export(newest: Checkpoint, origin: str) -> Iterator[str]:
-    if newest.format in ("huggingface", "safetensors") or (newest.written_as and not names.groups(newest)[1:]):
+    if newest.format in ("huggingface", "safetensors") or (
+        formats.named(newest.format).averaged_as and not names.groups(newest)[1:]
+    ):
         output = ", output: build/small" if newest.format == "huggingface" else ""
         yield "# For a copy in half precision:"
         yield "# exports:"
@@ -142,7 +148,7 @@ def _export(newest: Checkpoint, origin: str) -> Iterator[str]:
 
 def _exports(checkpoint: Checkpoint, name: str, keys: Sequence[str]) -> bool:
     try:
-        Exporting({}, name, [keys]).lay_out([checkpoint])
+        Exporting(Flattening(), formats.named(name), [keys]).lay_out([checkpoint])
     except Error:
         return False
     return True

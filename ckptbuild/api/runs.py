@@ -39,7 +39,7 @@ class Inspection:
 
     def newest(self) -> Member:
         member = select.select(
-            self.root, series.members(self.finder, self.source, "ordered"), {"last": 1}, ordered=True
+            self.root, series.members(self.finder, self.source, "ordered"), select.Selection({"last": 1}), ordered=True
         )[0]
         member.save.facts(hold=True)  # which refuses an unfinished one
         return member

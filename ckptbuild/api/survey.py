@@ -15,8 +15,10 @@ from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.engine.target import Settings
 from ckptbuild.engine.workspace import Workspace
 from ckptbuild.errors import Error
+from ckptbuild.formats.description import Weights
 from ckptbuild.manifest.load import Manifest
-from ckptbuild.rules.base import Rule, listed
+from ckptbuild.rules.base import Rule
+from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.runs import scores, series
 from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member
@@ -48,7 +50,7 @@ class Trial(NamedTuple):
 
 
 @dataclass
-class Standing:
+class TargetState:
     """A target's state, and what the lock says of its output. One that was never built has its plan instead."""
 
     name: str
@@ -76,9 +78,9 @@ class Curve:
 class Survey(NamedTuple):
     title: str
     nodes: list[Node]
-    targets: dict[str, Standing]
+    targets: dict[str, TargetState]
     curves: list[Curve]
-    averages: list[Standing]  # those that were looked at closely
+    averages: list[TargetState]  # those that were looked at closely
 
 
 def survey(manifest: Manifest, names: Sequence[str]) -> Survey:
@@ -113,7 +115,11 @@ def fairly(names: Sequence[str]) -> list[str]:
 
 
 def _metric(rule: Rule) -> str:
-    return str(rule.options.get("best", {}).get("metric", ""))
+    return best.metric if (best := rule.options.view(StreamingOptions).best) else ""
+
+
+def _from(rule: Rule) -> Sequence[str]:
+    return rule.options.view(StreamingOptions).from_
 
 
 class _Surveyor:
@@ -125,7 +131,7 @@ class _Surveyor:
     def redact(self, text: str) -> str:
         return shareable(self.workspace.root, text)
 
-    def standing(self, outcome: Outcome) -> Standing:
+    def standing(self, outcome: Outcome) -> TargetState:
         redact = self.redact
         record = self.workspace.lock.targets.get(outcome.name)
         rows = outcome.inputs
@@ -133,7 +139,7 @@ class _Surveyor:
             rows = record["inputs"]
         details: dict[str, Any] = record.get("details", {}) if record else {}
         worst = details.get("quantization")
-        return Standing(
+        return TargetState(
             outcome.name,
             outcome.state,
             redact(record["summary"] if record else outcome.summary),
@@ -158,10 +164,10 @@ class _Surveyor:
                     }
         return self.found[name]
 
-    def curves(self, source: str, targets: dict[str, Standing]) -> Iterator[Curve]:
+    def curves(self, source: str, targets: dict[str, TargetState]) -> Iterator[Curve]:
         """One for each metric that a target selects by. The other targets join the first."""
         users: dict[str, list[Rule]] = {}
-        rules = [self.rules[name] for name in targets if source in listed(self.rules[name].options.get("from"))]
+        rules = [self.rules[name] for name in targets if source in _from(self.rules[name])]
         first = next(filter(None, map(_metric, rules)), "")
         for rule in rules:
             users.setdefault(_metric(rule) or first, []).append(rule)
@@ -175,7 +181,7 @@ class _Surveyor:
         metric, values = self.scores([member for member in members.values() if not member.save.fault()], metric)
         points = {path: Point(path, member.step, values.get(member.save)) for path, member in members.items()}
         for rule, inputs in taken.items():
-            if len(listed(rule.options["from"])) == 1:  # so what is not found was this source's
+            if len(_from(rule)) == 1:  # so what is not found was this source's
                 for point in (point for point in inputs if point.path not in members):
                     gone = points.setdefault(point.path, Point(point.path, point.step, absence="gone"))
                     gone.score = point.score if _metric(rule) else gone.score
@@ -201,15 +207,15 @@ class _Surveyor:
                 return score.name, score.values
         return metric, {}
 
-    def measure(self, standing: Standing) -> None:
+    def measure(self, standing: TargetState) -> None:
         """Give an average's inputs their distances."""
         rule, workspace = self.rules[standing.name], self.workspace
         record = workspace.lock.targets[rule.name]
-        sources = [self.members(rule, name) for name in listed(rule.options["from"])]
+        sources = [self.members(rule, name) for name in _from(rule)]
 
         def locate(point: Point) -> tuple[Entry, list[str]]:
             member = next((found[point.path] for found in sources if point.path in found), None)
-            keys = listed(rule.options.get("key")) or (list(member.source.key) if member else [])
+            keys = list(rule.options.view(Weights).key) or (list(member.source.key) if member else [])
             return workspace.entry(point.path), keys
 
         try:

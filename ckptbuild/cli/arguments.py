@@ -10,7 +10,7 @@ from ckptbuild.cli import flags
 from ckptbuild.errors import UsageError
 from ckptbuild.manifest import load, schema
 from ckptbuild.manifest.document import Document, scalar
-from ckptbuild.rules.export import size_in_bytes
+from ckptbuild.options import size_in_bytes
 from ckptbuild.version import __version__
 
 
@@ -126,11 +126,15 @@ def _prune(parser: Parser) -> None:
     )
 
 
+def _schema(parser: Parser) -> None:
+    parser.add_argument("--markdown", action="store_true", help="print the reference of its keys instead")
+
+
 def _completion(parser: Parser) -> None:
     parser.add_argument("shell", choices=("bash", "zsh", "targets"), help="'targets' lists names, for the scripts")
 
 
-class Command(NamedTuple):
+class Subcommand(NamedTuple):
     module: str  # in `commands/`
     purpose: str
     arguments: Sequence[Callable[[Parser], None]]
@@ -138,22 +142,22 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "build": Command(
+    "build": Subcommand(
         "build",
         "build what is stale (the default)",
         [_targets, _dry_run, _build, _graph_building, _building, _summary],
         ["", "last5 --set dir=runs/exp2", "-k -j 4 --cache ~/.cache/ckptbuild"],
     ),
-    "status": Command(
+    "status": Subcommand(
         "status", "say what is stale and why", [_targets, _status, _summary], ["status", "status --check --lock-only"]
     ),
-    "watch": Command(
+    "watch": Subcommand(
         "watch",
         "build again as checkpoints arrive",
         [_targets, _watch, _graph_building, _building],
         ["watch", "watch --poll --interval 30"],
     ),
-    "average": Command(
+    "average": Subcommand(
         "job",
         "average checkpoints, with no manifest",
         [flags.average, _dry_run, _building],
@@ -163,7 +167,7 @@ COMMANDS = {
             "average runs/exp1 --best count=3,metric=eval_loss,mode=min -o best3",
         ],
     ),
-    "export": Command(
+    "export": Subcommand(
         "job",
         "export one checkpoint, with no manifest",
         [flags.export, _dry_run, _building],
@@ -172,26 +176,30 @@ COMMANDS = {
             "export train/ --format tfjs --quantize uint8 -o web",
         ],
     ),
-    "inspect": Command(
+    "inspect": Subcommand(
         "inspect",
         "show a checkpoint's tensors, or a run's checkpoints",
         [_inspect],
         ["inspect runs/exp1", "inspect model.pt"],
     ),
-    "diff": Command("diff", "show how two checkpoints differ", [_diff], ["diff runs/exp1/checkpoint-600 build/last5"]),
-    "init": Command("init", "write a first manifest for a run", [_init], ["init runs/exp1"]),
-    "graph": Command(
+    "diff": Subcommand(
+        "diff", "show how two checkpoints differ", [_diff], ["diff runs/exp1/checkpoint-600 build/last5"]
+    ),
+    "init": Subcommand("init", "write a first manifest for a run", [_init], ["init runs/exp1"]),
+    "graph": Subcommand(
         "graph", "draw the graph", [_targets, _graph], ["graph", "graph --format dot | dot -Tsvg > graph.svg"]
     ),
-    "report": Command("report", "write one HTML page about the build", [_targets, _report], ["report -o report.html"]),
-    "clean": Command(
+    "report": Subcommand(
+        "report", "write one HTML page about the build", [_targets, _report], ["report -o report.html"]
+    ),
+    "clean": Subcommand(
         "clean", "remove the outputs that ckptbuild wrote", [_targets, _dry_run], ["clean", "clean -n last5"]
     ),
-    "cache": Command(
+    "cache": Subcommand(
         "cache", "prune the shared cache", [_prune, _cache], ["cache prune --max-size 50GB --cache ~/.cache/ckptbuild"]
     ),
-    "schema": Command("schema", "print the manifest's JSON schema", [], ["schema > ckptbuild.schema.json"]),
-    "completion": Command(
+    "schema": Subcommand("schema", "print the manifest's JSON schema", [_schema], ["schema > ckptbuild.schema.json"]),
+    "completion": Subcommand(
         "completion", "print a shell's completion script", [_completion], ["completion bash >> ~/.bash_completion"]
     ),
 }

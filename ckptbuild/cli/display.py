@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self, TextIO
 
-from ckptbuild.cli.reply import Reply, printable, size_text
+from ckptbuild.cli.reply import Reply, printable, size_text, tally
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.errors import listing
 from ckptbuild.progress import Progress
@@ -24,12 +23,6 @@ def line(outcome: Outcome, width: int = 0) -> str:
     if outcome.reasons:
         cells.append(f"({listing(outcome.reasons, 3)})")
     return "  ".join(filter(None, cells))
-
-
-def tally(outcomes: Sequence[Outcome]) -> str:
-    counts = Counter[str](outcome.state for outcome in outcomes)
-    states = ("built", "restored", "stale", "fresh", "failed", "skipped")
-    return ", ".join(f"{counts[state]} {state}" for state in states if counts[state]) or "no targets"
 
 
 class Display(Listener):

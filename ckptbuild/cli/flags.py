@@ -22,7 +22,11 @@ def _add(parser: argparse.ArgumentParser, kind: str) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
     group = parser.add_argument_group("keys, as in a manifest")
     for key, rule in _keys(kind).items():
-        options: dict[str, Any] = {"dest": f"key_{key}", "help": rule["description"], "choices": rule.get("enum")}
+        options: dict[str, Any] = {
+            "dest": f"key_{key}",
+            "help": rule["description"].replace("%", "%%"),
+            "choices": rule.get("enum"),
+        }
         types = rule.get("type", "")
         if types == "boolean":
             options = {

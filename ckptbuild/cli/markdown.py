@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ckptbuild.cli.display import tally
-from ckptbuild.cli.reply import URGENCY, clipped, one_line, printable, size_text
+from ckptbuild.cli.reply import URGENCY, clipped, one_line, printable, size_text, tally
 from ckptbuild.engine.outcome import Outcome
 from ckptbuild.errors import listing
 

@@ -1,8 +1,11 @@
 """What a command hands back, and the wording that commands share."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from ckptbuild.engine.outcome import Outcome
 
 URGENCY = ("failed", "skipped", "stale", "built", "restored", "fresh")  # what a long list shows first
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -38,6 +41,12 @@ def size_text(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"
+
+
+def tally(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter[str](outcome.state for outcome in outcomes)
+    states = ("built", "restored", "stale", "fresh", "failed", "skipped")
+    return ", ".join(f"{counts[state]} {state}" for state in states if counts[state]) or "no targets"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -151,8 +151,8 @@ class Job:
             record["needs"] = self._rows(plan.needs)
         if result.discovered:
             record["discovered"] = self._rows([self._discovered(p, started) for p in sorted(set(result.discovered))])
-        if self.progress.details:
-            record["details"] = self.progress.details
+        if result.details:
+            record["details"] = dict(result.details)
         if lasting := self.progress.lasting():
             record["notices"] = list(map(self.workspace.masked, lasting))
         return record, sealed, result.state

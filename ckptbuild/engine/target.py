@@ -69,6 +69,7 @@ class Input:
 class Result(NamedTuple):
     """What an action found out."""
 
+    details: Mapping[str, Any] = {}  # findings to keep with the output's record, as JSON
     notes: Sequence[Mapping[str, Any]] = ()  # for each input's row, such as the weight that a search gave it
     discovered: Sequence[str] = ()  # files that it turned out to read
     state: str | None = None  # a staged file to put at `<output>.state`

@@ -1,55 +1,25 @@
-"""The file formats. Each is a module with some of these functions, and one line below.
-
-- `recognise(entry, head) -> bool`: by content, cheaply, and also when the rest is missing. `head` is the start of a
-  file, and empty for a folder or a prefix.
-- `read(entry) -> Checkpoint`: checks every bound, and reads no tensor data.
-- `layout(checkpoint, options) -> Layout`: `checkpoint.native` is that of its own reader, or None for bare tensors.
+"""The file formats. Each is a module, as `description.Code` says, and an entry in `registry`.
 
 A module imports NumPy or another slow library only once it has work to do.
 """
 
-import importlib
+import os
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, Error
+from ckptbuild.formats.description import Format
+from ckptbuild.formats.registry import FORMATS as FORMATS
+from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint
     from ckptbuild.tensors.layout import Layout
-
-# Name and module, in the order in which they are asked to recognise a path.
-FORMATS = {
-    "torch": "pytorch",
-    "safetensors": "safetensors",
-    "parts": "parts",
-    "huggingface": "huggingface",
-    "tf_checkpoint": "tensorflow",
-    "saved_model": "savedmodel",
-    "npz": "npz",
-    "npy": "npy",
-    "tfjs": "tfjs",
-    "keras": "keras",
-    "orbax": "orbax",
-    "torch_distributed": "distributed",
-    "running_sum": "running_sum",
-    "unusable": "unusable",
-}
-
-# The suffixes that ask for a format. Its first is its default.
-SUFFIXES = {
-    ".safetensors": "safetensors",
-    ".pt": "torch",
-    ".pth": "torch",
-    ".bin": "torch",
-    ".npz": "npz",
-    ".npy": "npy",
-}
 
 # What a parser raises on bytes that are not as its format says.
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, EOFError, struct.error)
@@ -57,8 +27,32 @@ HEAD = 512
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def module_of(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{FORMATS[name]}")
+def named(name: str) -> Format:
+    return next(one for one in FORMATS if one.name == name)
+
+
+def average_of(own: Format) -> Format:
+    return named(own.averaged_as) if own.averaged_as else own
+
+
+def asked_by(output: str, *, from_file: bool = False) -> Format | None:
+    """The format that an output's suffix names. `.ckpt` is PyTorch's for a file, and TensorFlow's for a folder."""
+    suffix = os.path.splitext(output)[1].lower()
+    return next(
+        (one for one in FORMATS if (".pt" if suffix == ".ckpt" and from_file else suffix) in one.suffixes), None
+    )
+
+
+def average_suffixes() -> list[str]:
+    """Those that the default output of an average may have."""
+    return ["", *(suffix for one in FORMATS for suffix in (*one.suffixes[:1], *one.own_suffixes))]
+
+
+def variable_names(meta: Entry, which: str) -> list[str]:
+    """Those that a TF1 graph lists."""
+    from ckptbuild.formats.tensorflow.meta import variable_names
+
+    return variable_names(meta, which)
 
 
 @contextmanager
@@ -78,20 +72,25 @@ def identify(entry: Entry) -> str:
     if entry.is_file():
         file = entry.open()
         head = file.read(0, min(file.size, HEAD))
-    return next((name for name in FORMATS if module_of(name).recognise(entry, head)), "")
+    return next(
+        (one.name for one in FORMATS if one.module and hasattr(one.code, "read") and one.code.recognise(entry, head)),
+        "",
+    )
 
 
 def checkpoint_format(entry: Entry) -> str:
     """As `identify`, but '' for a format that is not read. A Git LFS pointer counts: it may stand for any."""
+    from ckptbuild.formats.unusable import is_pointer
+
     name = identify(entry)
-    return "" if name == "unusable" and not module_of(name).is_pointer(entry) else name
+    return "" if name == "unusable" and not is_pointer(entry) else name
 
 
 def read(entry: Entry) -> "Checkpoint":
     """Open a checkpoint of any format. A folder that no format recognises is taken for the parts of one."""
     name = identify(entry) or ("parts" if entry.is_folder() else "unusable")
     with translating(entry):
-        checkpoint: Checkpoint = module_of(name).read(entry)
+        checkpoint = named(name).code.read(entry)
         _check_size(checkpoint, entry)
     return checkpoint
 
@@ -105,7 +104,7 @@ def _check_size(checkpoint: "Checkpoint", entry: Entry) -> None:
     limits.check_expansion(sum([tensor.count * tensor.dtype.size for tensor in tensors]), stored)
 
 
-def layout(name: str, checkpoint: "Checkpoint", options: Mapping[str, Any]) -> "Layout":
+def layout(name: str, checkpoint: "Checkpoint", options: Options | None = None) -> "Layout":
     """Where the bytes of a checkpoint go in a format. `options` are the target's manifest keys."""
     from dataclasses import replace
 
@@ -113,5 +112,4 @@ def layout(name: str, checkpoint: "Checkpoint", options: Mapping[str, Any]) -> "
     if checkpoint.format != name and (odd := [key for key in checkpoint.items if _SURROGATE.search(key)]):
         raise Error(f"{checkpoint.label}: the name {odd[0]!a} is not Unicode text; change it with 'rename'")
     own = checkpoint if checkpoint.format == name else replace(checkpoint, native=None)
-    result: Layout = module_of(name).layout(own, options)
-    return result
+    return named(name).code.layout(own, options or Options())

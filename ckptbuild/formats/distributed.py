@@ -44,9 +44,7 @@ def read(entry: Entry) -> Checkpoint:
         else:  # perhaps a step or a score. An optimizer's settings are many, and are neither.
             level[name] = None if "param_groups" in parents else _value(blobs[key, None])
     items = trees.classify(tree).items
-    return Checkpoint(
-        entry.label, "torch_distributed", items, values=tree, suffix=".safetensors", written_as="safetensors"
-    )
+    return Checkpoint(entry.label, "torch_distributed", items, values=tree, suffix=".safetensors")
 
 
 def _metadata(entry: Entry) -> Any:

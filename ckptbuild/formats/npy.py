@@ -5,11 +5,10 @@ read, since that would run its code.
 """
 
 import pickle
-from collections.abc import Mapping
-from typing import Any
 
 from ckptbuild import progress
 from ckptbuild.errors import Error
+from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
@@ -49,7 +48,7 @@ def storable(name: str, tensor: Tensor, casts: Casts) -> Tensor:
     return tensor
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     casts = Casts(checkpoint.label)
     entries: list[Part] = [pickle.EMPTY_DICT]
     for name, item in checkpoint.items.items():

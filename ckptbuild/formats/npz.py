@@ -5,13 +5,14 @@ A member that is not an array of plain numbers (text, pickled objects, records) 
 
 import re
 import zlib
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckptbuild import progress
 from ckptbuild.errors import Error
 from ckptbuild.formats import flat, npy, zips
+from ckptbuild.formats.registry import NpzOptions
+from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import Scratch
@@ -111,7 +112,7 @@ def _header(archive: zips.Archive, member: str) -> tuple[str, bool, Shape, int]:
     return str(fields["descr"]), fields["fortran_order"], as_shape(fields["shape"]), stop
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     native: _Native = checkpoint.native or _Native({}, [], [])
     big_endian, bfloat16 = set(native.big_endian), set(native.bfloat16)
     casts = Casts(checkpoint.label)
@@ -128,7 +129,9 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
         order, tensor = (">", _Swapped(tensor)) if name in big_endian else ("<", tensor)
         members.append((f"{name}.npy", [npy.header(order + code, tensor.shape), tensor]))
     return [
-        CustomFile("", partial(_deflate, members)) if options.get("compress") else FileLayout("", zips.lay_out(members))
+        CustomFile("", partial(_deflate, members))
+        if options.view(NpzOptions).compress
+        else FileLayout("", zips.lay_out(members))
     ]
 
 

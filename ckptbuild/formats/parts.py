@@ -15,17 +15,19 @@ from typing import Any, NamedTuple
 from ckptbuild import formats, limits, progress
 from ckptbuild.errors import BadFile, Unfinished, listing
 from ckptbuild.formats import huggingface
+from ckptbuild.formats.description import Weights
 from ckptbuild.formats.huggingface import side_files
+from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import names
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
-from ckptbuild.tensors.layout import CustomFile, FileLayout, Layout, ShardedLayout
+from ckptbuild.tensors.layout import FileLayout, Layout, LayoutItem, ShardedLayout
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor
 
 _PIPELINE = "model_index.json"
-_SUFFIXES = (*formats.SUFFIXES, ".ckpt", ".h5", ".keras")
+_SUFFIXES = (".ckpt", *(suffix for one in formats.FORMATS for suffix in (*one.suffixes, *one.own_suffixes)))
 _DEPTH = 4
 
 
@@ -213,8 +215,8 @@ def _plain(value: Any) -> str | None:
     return str(value) if isinstance(value, int | float | str) else None
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
-    result: list[FileLayout | ShardedLayout | CustomFile] = []
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
+    result: list[LayoutItem] = []
     for component in checkpoint.native:
         own = component.checkpoint
         items = {
@@ -228,15 +230,15 @@ def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
             progress.notice(f"'key' does not name {component.place}, so it is taken from the newest")
         own = replace(own, items=items, files=_files_of(checkpoint, component), notices=())
         own = replace(own, has_optimizer=checkpoint.has_optimizer)
-        cast = any(item.tensor.dtype.name == options.get("dtype") for item in own.weights().values())
-        settings = {**options, "dtype": options["dtype"] if cast else None}
-        if own.written_as:
+        cast = any(item.tensor.dtype.name == options.view(Weights).dtype for item in own.weights().values())
+        settings = options if cast else options.replaced(dtype=None)
+        if formats.named(own.format).averaged_as:
             result += _as_file(component, {key: checkpoint.items[component.key(key)] for key in own.weights()})
         elif component.is_folder or own.suffix:
             result += _moved(formats.layout(own.format, own, settings), component.place)
         else:
             folder, prefix = posixpath.split(component.place)
-            result += _moved(formats.layout(own.format, own, settings | {"prefix": prefix}), folder)
+            result += _moved(formats.layout(own.format, own, settings.replaced(prefix=prefix)), folder)
     return _with_side_files(checkpoint, result)
 
 
@@ -251,7 +253,7 @@ def is_tree(checkpoint: Checkpoint) -> bool:
     return models > (0 if _PIPELINE in checkpoint.files else 1)
 
 
-def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Mapping[str, Any], *, keyed: bool) -> Layout:
+def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Options, *, keyed: bool) -> Layout:
     """A folder of safetensors files: the same tree, or the model folder of the one component that is chosen."""
     chosen = {
         index: own
@@ -265,7 +267,7 @@ def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Mapping[s
         files |= _files_of(checkpoint, component) if component.checkpoint.format == "huggingface" else {}
         bare = Checkpoint(checkpoint.label, "", names.by_name(checkpoint.label, items.items()), files=files)
         return formats.layout("huggingface", replace(bare, notices=checkpoint.notices), options)
-    result: list[FileLayout | ShardedLayout | CustomFile] = []
+    result: list[LayoutItem] = []
     files = _side_files(checkpoint)
     for index, own in chosen.items():
         component = checkpoint.native[index]
@@ -289,7 +291,7 @@ def _as_file(component: Component, items: Mapping[str, Item], *, named: bool = F
     if not named:
         items = {key: item._replace(name=names.full_name(item)) for key, item in items.items()}
     bare = Checkpoint(component.checkpoint.label, "", _unprefixed(component, items))
-    return _moved(formats.layout("safetensors", bare, {}), f"{component.name}.safetensors") if items else []
+    return _moved(formats.layout("safetensors", bare), f"{component.name}.safetensors") if items else []
 
 
 def _files_of(checkpoint: Checkpoint, component: Component) -> dict[str, Tensor]:
@@ -307,11 +309,11 @@ def _with_side_files(checkpoint: Checkpoint, written: Layout) -> Layout:
     files = {file.names[0] if isinstance(file, ShardedLayout) else file.name: file for file in written}
     carried = {name: file for name, file in _side_files(checkpoint).items() if name not in files}
     inner = {name: file for name, file in checkpoint.files.items() if name in files}
-    side_files.report(replace(checkpoint, files=carried | inner))
-    return [*files.values(), *(FileLayout(name, [file]) for name, file in carried.items())]
+    finding = side_files.report(replace(checkpoint, files=carried | inner))
+    return [*files.values(), *(FileLayout(name, [file]) for name, file in carried.items()), finding]
 
 
-def _moved(files: Layout, place: str) -> Sequence[FileLayout | ShardedLayout | CustomFile]:
+def _moved(files: Layout, place: str) -> Layout:
     def moved(name: str) -> str:
         return "/".join(filter(None, (place, name)))
 
@@ -320,4 +322,5 @@ def _moved(files: Layout, place: str) -> Sequence[FileLayout | ShardedLayout | C
         if isinstance(file, ShardedLayout)
         else file._replace(name=moved(file.name))
         for file in files
+        if not isinstance(file, Finding)
     ]

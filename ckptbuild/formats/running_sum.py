@@ -122,4 +122,4 @@ def _sums_alone(entry: Entry, index: dict[str, Any]) -> "Checkpoint":
     sums = sums_of(entry, index["sums"])
     progress.notice(f"{entry} is from release 0.1, so it has only the averaged weights, in float64")
     items = {name: Item(_mean(entry, name, t, divisor, t.dtype), Role.WEIGHT, name) for name, t in sums.items()}
-    return Checkpoint(entry.label, "running_sum", items, suffix=".safetensors", written_as="safetensors")
+    return Checkpoint(entry.label, "running_sum", items, suffix=".safetensors")

@@ -7,6 +7,7 @@ from typing import Any
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.formats import flat
+from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -82,7 +83,7 @@ def _refuse_shard(entry: Entry, corners: dict[str, Any]) -> None:
         )
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     tensors = {key: item.tensor for key, item in checkpoint.items.items()}
     return [FileLayout("", parts(tensors, checkpoint.native))]
 

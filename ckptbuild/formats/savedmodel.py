@@ -4,13 +4,12 @@ The program names every variable with its type, so only the values can change. `
 identifies one model by its variables, and TensorFlow loads a model that has none.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ckptbuild.errors import BadFile, Error, Unfinished
 from ckptbuild.formats import tensorflow
 from ckptbuild.formats.tensorflow import bundle, wire
+from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.layout import FileLayout, Layout
@@ -50,7 +49,7 @@ def _check_program(program: Entry) -> None:
         raise Unfinished(f"{program}: truncated or damaged; copy it again, or leave it out")
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     if checkpoint.native is None:
         raise Error(f"{checkpoint.label}: a SavedModel needs the model's code; name it with 'model'")
     for key, dtype in checkpoint.native.dtypes.items():

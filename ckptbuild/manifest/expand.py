@@ -12,9 +12,9 @@ from ckptbuild.errors import UsageError, suggest
 from ckptbuild.manifest import schema
 from ckptbuild.manifest.document import Document, Path, as_text
 from ckptbuild.manifest.variables import Variables
-from ckptbuild.rules.command import SCRIPTS
+from ckptbuild.rules.options import kinds
 
-SECTIONS = {"sources": "source", "averages": "average", "exports": "export", "commands": "command"}
+SECTIONS = {kind.section: name for name, kind in kinds().items()}
 _TARGET_BYTES = 1000  # about what the smallest target takes in memory
 
 
@@ -116,11 +116,11 @@ def _fill(
     variables: Variables, kind: str, value: Any, path: Path, local: Mapping[str, Any], names: dict[str, None]
 ) -> Any:
     if not isinstance(value, dict):
-        return schema.as_declared(variables.fill(value, path, local), schema.load()["$defs"][kind])
+        return schema.as_declared(variables.fill(value, path, local), schema.definition(kind))
     options = {}
     for key, inner in value.items():
-        if key in SCRIPTS and isinstance(inner, str | int | float):
-            options[key] = variables.script(as_text(inner), (*path, key), local, ChainMap({SCRIPTS[key]: None}, names))
+        if (field := kinds()[kind].fields.get(key)) and field.script and isinstance(inner, str | int | float):
+            options[key] = variables.script(as_text(inner), (*path, key), local, ChainMap({field.script: None}, names))
         elif key != "matrix" or kind == "source":
             options[key] = schema.as_declared(
                 variables.fill(inner, (*path, key), local), schema.keys(kind).get(key, {})

@@ -14,16 +14,17 @@ from ckptbuild.errors import Error, suggest
 from ckptbuild.manifest.document import Document
 from ckptbuild.manifest.expand import Declared, Expansion
 from ckptbuild.manifest.schema import BAD_REGEX
+from ckptbuild.methods.base import Cumulative, Search
+from ckptbuild.options import BadOption
 from ckptbuild.rules.average import Average
-from ckptbuild.rules.base import BadOption, Declaration, Rule, listed
-from ckptbuild.rules.command import SCRIPTS, Command
+from ckptbuild.rules.base import Declaration, Rule, listed
+from ckptbuild.rules.command import Command
 from ckptbuild.rules.export import Export
+from ckptbuild.rules.options import AverageOptions, SourceOptions, kinds
 from ckptbuild.rules.shell import Script
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import globs
 from ckptbuild.storage.entries import relative, resolve
-
-_NOT_RECIPE = ("device", "python")  # they say where the work is done, not what it is
 
 
 def make(document: Document, root: str, expansion: Expansion, protected: list[str]) -> dict[str, Rule]:
@@ -79,7 +80,7 @@ def _follow_needs(root: str, rules: Mapping[str, Rule], declared: Mapping[str, D
         ]
 
     for name, rule in rules.items():
-        for pattern in (pattern for pattern in listed(rule.options.get("needs")) if pattern not in rule.names):
+        for pattern in (pattern for pattern in rule.options.needs if pattern not in rule.names):
             for other in covered(pattern):
                 siblings = declared[other].path == declared[name].path
                 if not siblings and other not in rule.after and name not in graph.ordered(rules, [other]):
@@ -87,28 +88,30 @@ def _follow_needs(root: str, rules: Mapping[str, Rule], declared: Mapping[str, D
 
 
 def _kind(one: Declared) -> type[Rule]:
-    if one.kind == "average" and one.options.get("method") == "greedy":
-        from ckptbuild.rules.greedy import Greedy
+    if one.kind != "average":
+        return Export if one.kind == "export" else Command
+    method = AverageOptions(one.options).chosen_method()
+    if isinstance(method, Search):
+        from ckptbuild.rules.searching import Searching
 
-        return Greedy
-    if one.kind == "average" and one.options.get("running"):
+        return Searching
+    if isinstance(method, Cumulative) and method.running:
         from ckptbuild.rules.running import Running
 
         return Running
-    return Average if one.kind == "average" else Export if one.kind == "export" else Command
+    return Average
 
 
 def _source(document: Document, one: Declared) -> Source:
-    options = one.options if isinstance(one.options, dict) else {"path": one.options}
-    if "(" in (step := options.get("step", "")):
+    options = SourceOptions(one.options if isinstance(one.options, dict) else {"path": one.options})
+    if "(" in (step := options.step):
         try:
             groups = re.compile(step).groups
         except BAD_REGEX as error:
             raise document.error((*one.path, "step"), f"'step' is not a regex ({error})") from None
         if groups != 1:
             raise document.error((*one.path, "step"), f"the regex in 'step' needs one group, and has {groups}")
-    paths, key = listed(options["path"]), listed(options.get("key"))
-    return Source(paths, key, step or None, listed(options.get("metrics")), options.get("globbed", False))
+    return Source(options.path, options.key, step or None, options.metrics, "globbed" in options.given)
 
 
 def _declaration(
@@ -127,10 +130,12 @@ def _declaration(
                 else suggest(other, meanings.keys() - {name})
             )
             raise document.error((*one.path, "from"), f"there is no source or target '{other}'; {remedy}")
-    mentioned = [other for key in ("from", "needs", "gin", "meta") for other in listed(one.options.get(key))]
-    for key, own in SCRIPTS.items():
-        if isinstance(script := one.options.get(key), Script):
-            mentioned += (other for other in script.references() if other != own)
+    fields, mentioned = kinds()[one.kind].fields, listed(one.options.get("from"))
+    for key in sorted(one.options, key=lambda key: isinstance(one.options[key], Script)):
+        if isinstance(value := one.options[key], Script):
+            mentioned += (other for other in value.references() if other != fields[key].script)
+        elif fields[key].is_input:
+            mentioned += listed(value)
     if "best" in one.options:  # a source's metrics may be a target's output
         sources_used = [source for other in mentioned if isinstance(source := meanings.get(other), Source)]
         mentioned += (log for source in sources_used for log in source.metrics if isinstance(meanings.get(log), list))
@@ -138,7 +143,7 @@ def _declaration(
     sources = {other: declared[other] for other in names if isinstance(names[other], Source)}
 
     recipe: dict[str, Any] = {
-        key: str(v) if isinstance(v, Script) else v for key, v in one.masked.items() if key not in _NOT_RECIPE
+        key: str(v) if isinstance(v, Script) else v for key, v in one.masked.items() if fields[key].in_recipe
     }
     if "rename" in recipe:  # the lock sorts keys, and here their order counts
         recipe["rename"] = (

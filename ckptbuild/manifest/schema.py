@@ -1,7 +1,5 @@
-"""The JSON schema, which declares every key once: for validation, for editors, and for the one-shot flags."""
+"""The JSON schema, made from the options: for validation, for editors, and for the one-shot flags."""
 
-import json
-import os
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -9,29 +7,71 @@ from typing import Any
 
 from ckptbuild.errors import suggest
 from ckptbuild.manifest.document import Document, Path, as_text
+from ckptbuild.rules.options import kinds
 
 BAD_REGEX = (re.error, OverflowError, RecursionError)
-_TYPES = {
+TYPES = {
     **{"string": "text", "array": "a list", "object": "a mapping of keys", "null": "empty"},
     **{"integer": "a whole number", "number": "a number", "boolean": "true or false"},
 }
 _BOUNDS = {"minimum": "at least", "maximum": "at most", "exclusiveMinimum": "above"}
 
 
-@cache
-def load() -> dict[str, Any]:
-    here, name = os.path.dirname(__file__), "ckptbuild.schema.json"
-    packaged = os.path.join(here, name)  # a wheel has it here, and a checkout at its top
-    with open(packaged if os.path.exists(packaged) else os.path.join(here, "..", "..", "schemas", name), "rb") as file:
-        schema: dict[str, Any] = json.load(file)
-    return schema
+_NAME = {
+    "description": "A name is letters, digits, '_', '-' and '.', and starts with a letter, a digit or '_'.",
+    "type": "string",
+    "pattern": r"^\w[\w.-]*$",
+}
 
 
 @cache
 def keys(kind: str) -> dict[str, dict[str, Any]]:
-    """The keys of a source, an average, an export or a command, with their schemas."""
-    definitions = load()["$defs"]
-    return {key: definitions[key] if "$ref" in rule else rule for key, rule in definitions[kind]["properties"].items()}
+    """The keys of a source or a kind of target, with their schemas."""
+    _, options, choice, fields = kinds()[kind]
+    result = {key: field.json_schema() for key, field in fields.items()}
+    if choice:
+        result[choice.key] = {"description": result[choice.key]["description"], "enum": list(choice.kinds)}
+        for key in fields.keys() - options.fields.keys():
+            owners, text = choice.owners(key), result[key]["description"]
+            others = [value for value in choice.kinds if value not in owners]
+            which = f"Not for {', '.join(others)}" if len(others) < len(owners) else f"For {', '.join(owners)}"
+            result[key]["description"] = f"{which}: {text[0].lower()}{text[1:]}"
+    return result
+
+
+def definition(kind: str) -> dict[str, Any]:
+    options = kinds()[kind].options
+    required = [key for key, field in options.fields.items() if field.required]
+    own = {"type": "object", "properties": keys(kind), "required": required, "additionalProperties": False}
+    bare = keys(kind)["path"] | {"type": ["string", "array", "object"]} if kind == "source" else {}  # only its path
+    return own | bare | {"description": options.__doc__}
+
+
+def whole() -> dict[str, Any]:
+    def section(description: object, item: object) -> dict[str, Any]:
+        names = {"$ref": "#/$defs/name"}
+        return {
+            "description": description,
+            "type": ["object", "null"],
+            "propertyNames": names,
+            "additionalProperties": item,
+        }
+
+    sections = {
+        kind.section: section(kind.options.__doc__, {"$ref": f"#/$defs/{name}"}) for name, kind in kinds().items()
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "ckptbuild manifest",
+        "description": "Checkpoint sources, and what to build from them. Paths are relative to this file.",
+        "type": "object",
+        "properties": {
+            "vars": section("Values to use anywhere as ${name}. --set name=value overrides one.", {}),
+            **sections,
+        },
+        "additionalProperties": False,
+        "$defs": {"name": _NAME, "matrix": keys("command")["matrix"], **{name: definition(name) for name in kinds()}},
+    }
 
 
 def as_declared(value: Any, rule: dict[str, Any]) -> Any:
@@ -56,9 +96,9 @@ def validate(document: Document, parts: Iterable[tuple[Path, str, Any]]) -> None
 
     checker = FormatChecker(())
     checker.checks("regex", BAD_REGEX)(lambda value: not isinstance(value, str) or bool(re.compile(value)))
-    whole = Draft202012Validator(load(), format_checker=checker)
+    outer = Draft202012Validator(schema := whole(), format_checker=checker)
     for path, kind, value in parts:
-        validator = whole.evolve(schema=load()["$defs"][kind]) if kind else whole
+        validator = outer.evolve(schema=schema["$defs"][kind]) if kind else outer
         # An unknown key comes first: it is often the misspelling of one that is missing.
         for error in sorted(validator.iter_errors(value), key=lambda error: error.validator != "additionalProperties"):
             inner, message = _explain(error)
@@ -71,7 +111,7 @@ def _explain(error: Any) -> tuple[Path, str]:
     shown = (
         "empty"
         if value is None
-        else _TYPES["array" if isinstance(value, list) else "object"]
+        else TYPES["array" if isinstance(value, list) else "object"]
         if isinstance(value, list | dict)
         else f"'{as_text(getattr(value, 'typed', value))[:60]}'"
     )
@@ -87,7 +127,7 @@ def _explain(error: Any) -> tuple[Path, str]:
             return (), f"{key} cannot be {shown}; {suggest(as_text(value).lower(), limit)}"
         case "type":
             wanted = " or ".join(
-                _TYPES[name] for name in ([limit] if isinstance(limit, str) else limit) if name != "null"
+                TYPES[name] for name in ([limit] if isinstance(limit, str) else limit) if name != "null"
             )
             return (), f"{key} must be {wanted}, not {shown}"
         case "format":
@@ -95,5 +135,5 @@ def _explain(error: Any) -> tuple[Path, str]:
         case "minItems" | "minLength" | "minProperties":
             return (), f"{key} must not be empty"
         case "pattern":
-            return (), f"{key} cannot be {shown}. {re.sub(r' Default: .*', '', rule['description'])}"
+            return (), f"{key} cannot be {shown}. {rule['description'].partition(' Default: ')[0]}"
     return (), f"{key} must be {_BOUNDS[error.validator]} {limit}, not {shown}"

@@ -1,25 +1,18 @@
 """What all rules share: their place in the graph, their recipe, and the checkpoints that a name stands for."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from ckptbuild import environment
 from ckptbuild.engine.target import Context, Target
-from ckptbuild.errors import UsageError
+from ckptbuild.options import BadOption
+from ckptbuild.rules.options import TargetOptions, kinds
 from ckptbuild.runs import series
 from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, is_url
-
-
-class BadOption(UsageError):
-    """A key that makes no sense as given. The manifest adds the place."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
 
 
 class Declaration(NamedTuple):
@@ -40,26 +33,26 @@ def listed(value: str | Sequence[str] | None) -> list[str]:
 class Rule(Target):
     kind: ClassVar[str]
     version: ClassVar[int] = 1
+    options: TargetOptions
 
     def __init__(self, declaration: Declaration) -> None:
-        self.name, self.root, self.options, self.recipe, self.variables, self.names = declaration
+        self.name, self.root, given, self.recipe, self.variables, self.names = declaration
+        self.options, self.fields = cast(TargetOptions, kinds()[self.kind].options(given)), kinds()[self.kind].fields
         self.rule = f"{self.kind}/{self.version}"
         self.after = list(dict.fromkeys(name for names in self.names.values() if type(names) is list for name in names))
         # Where a source or the output lies is no part of the result, so only the other keys count here.
         hidden = {
-            key: value
-            for key, value in self.options.items()
-            if self.variables and "${env." in str(self.recipe.get(key))
+            key: value for key, value in given.items() if self.variables and "${env." in str(self.recipe.get(key))
         }
         hidden.pop("output", None)
         self.environment = digests.of_value(sorted(hidden.items())) if hidden else ""
         used = environment.names(str(self.recipe.get("sources"))) if self.variables else []
         places = [Entry.at(self.root, value).label for name, value in sorted(self.variables.items()) if name in used]
         self.source_location = digests.of_value(places) if places else ""
-        if is_url(self.options.get("output", "")):
+        if is_url(self.options.output):
             raise BadOption("output", "an output is written locally; upload it with a command, or share it by --cache")
         self.check()
-        suffixes = self.suffixes() if "output" not in self.options else [""]
+        suffixes = [""] if self.options.output else self.suffixes()
         self.outputs = [self.output(suffix) for suffix in suffixes]
 
     def check(self) -> None:
@@ -70,17 +63,13 @@ class Rule(Target):
         return [""]
 
     def output(self, suffix: str) -> Entry:
-        return Entry.at(self.root, self.options.get("output") or f"build/{self.name}{suffix}")
+        return Entry.at(self.root, self.options.output or f"build/{self.name}{suffix}")
 
-    def only_for(self, choice: str, value: str, owners: Mapping[str, Sequence[str]]) -> None:
-        """Refuse keys that belong to another method or format."""
-        for key, values in owners.items():
-            if key in self.options and value not in values:
-                raise BadOption(key, f"'{key}' is for {choice} {' or '.join(values)}, not {value}")
-
-    def require(self, key: str, reason: str) -> None:
-        if key not in self.options:
-            raise BadOption("", f"{reason} needs '{key}'")
+    def check_choice(self, value: str) -> None:
+        """Refuse the keys of another method or format, and ask for those that this one needs."""
+        _, options, choice, _ = kinds()[self.kind]
+        assert choice is not None
+        choice.check(value, self.options.given, options.fields)
 
     def source_paths(self) -> Iterator[str]:
         return (path for source in self.names.values() if isinstance(source, Source) for path in source.paths)
@@ -90,8 +79,8 @@ class Rule(Target):
         for source in self.names.values():
             if isinstance(source, Source):
                 yield from (*source.paths, *(path for path in source.metrics if path not in self.names))
-        for key in ("needs", "gin", "meta"):
-            yield from (name for name in listed(self.options.get(key)) if name not in self.names)
+        for key, value in self.options.given.items():
+            yield from (name for name in listed(value) if name not in self.names) if self.fields[key].is_input else ()
 
     def members(self, context: Context, name: str, use: series.Use) -> list[Member]:
         """The checkpoints of a source, or those that targets wrote."""

@@ -8,14 +8,16 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import ckptbuild
 from ckptbuild import progress
-from ckptbuild.engine.target import Context
+from ckptbuild.engine.target import Context, Result
 from ckptbuild.errors import Error
+from ckptbuild.formats.description import InChild
+from ckptbuild.options import Options
 from ckptbuild.rules.shell import Rendered
 
 _TAIL_LINES, _TAIL_BYTES = 20, 1 << 16
@@ -39,17 +41,17 @@ def shell(context: Context, command: Rendered) -> str:
     return printed
 
 
-def framework(context: Context, script: str, options: Mapping[str, Any], **request: Any) -> list[str]:
-    """Run one of the scripts in `frameworks/`. Returns the project's files that it read."""
-    python = os.path.expanduser(options.get("python", sys.executable))
+def framework(context: Context, script: str, options: Options, **request: Any) -> Result:
+    """Run one of the scripts in `frameworks/`."""
+    python = os.path.expanduser(named := (options.view(InChild).python or sys.executable))
     python = shutil.which(os.path.join(context.root, python) if os.path.dirname(python) else python) or ""
     if not python:
-        raise Error(f"python: there is no interpreter '{options['python']}'; give its path, relative to the manifest")
+        raise Error(f"python: there is no interpreter '{named}'; give its path, relative to the manifest")
     path = os.path.join(os.path.dirname(ckptbuild.__file__), "frameworks", f"{script}.py")
     with tempfile.TemporaryDirectory() as folder:
         asked, answered = (os.path.join(folder, name) for name in ("request.json", "result.json"))
         with open(asked, "w", encoding="utf-8") as file:
-            json.dump({"options": dict(options), **request}, file)
+            json.dump({"options": dict(options.given), **request}, file)
         code, _, log = _run(context, [python, "-P", path, asked, answered])
         result: dict[str, Any] = {"error": f"{os.path.basename(python)} ended with code {code}"}
         with suppress(FileNotFoundError, ValueError), open(answered, "rb") as answer:
@@ -58,8 +60,7 @@ def framework(context: Context, script: str, options: Mapping[str, Any], **reque
         raise Error(result["error"] + log)
     for text in result.get("notices", []):
         progress.notice(text)
-    progress.current().details.update(result.get("details", {}))
-    return list(result.get("inputs", []))
+    return Result(result.get("details", {}), discovered=result.get("inputs", []))
 
 
 def _run(

@@ -9,6 +9,7 @@ from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule
 from ckptbuild.rules.needs import files_at, needs_of
+from ckptbuild.rules.options import CommandOptions
 from ckptbuild.rules.scripts import named_files
 from ckptbuild.rules.shell import Reference, Script
 from ckptbuild.runs.find import stamp_of
@@ -16,8 +17,6 @@ from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, relative
 
-# The keys that hold a command, and the one reference that each supplies itself.
-SCRIPTS = {"run": "output", "evaluate": "checkpoint"}
 # These describe the machine or the moment. Counting them would make the lock differ everywhere.
 _MACHINE = {
     "HOME",
@@ -39,9 +38,9 @@ class Invocation:
     """A target's command at this moment, with all that it reads."""
 
     def __init__(self, rule: Rule, context: Context, key: str) -> None:
-        self.rule, self.context, self.key = rule, context, key
-        self.script: Script = rule.options[key]
-        self.needs = needs_of(rule, context, [name for name in self.script.references() if name != SCRIPTS[key]])
+        self.rule, self.context, self.key, self.own = rule, context, key, rule.fields[key].script
+        self.script: Script = rule.options.given[key]
+        self.needs = needs_of(rule, context, [name for name in self.script.references() if name != self.own])
         known, workspace = {item.entry.path for item in self.needs}, context.workspace
         named = [path for path in named_files(rule.root, self._with_outputs(), context.memo) if path not in known]
         entries = (workspace.found(path, rule.variables) for path in named)
@@ -90,7 +89,7 @@ class Invocation:
         planned = {item.entry.path for item in self.needs}  # a checkpoint that has arrived since is not in the record
 
         def paths(name: str) -> list[str]:
-            if name == SCRIPTS[self.key]:
+            if name == self.own:
                 return [relative(rule.root, path)]
             if isinstance(meaning := rule.names[name], Source):
                 members = rule.members(context, name, "listed")
@@ -117,6 +116,7 @@ def _only_ctimes_changed(item: Input) -> bool:
 
 class Command(Rule):
     kind = "command"
+    options: CommandOptions
 
     def plan(self, context: Context) -> Build:
         command, output = Invocation(self, context, "run"), self.outputs[0]
@@ -129,7 +129,7 @@ class Command(Rule):
             command.forgive_links()
             return Result()
 
-        cacheable = self.options.get("cache", True)
+        cacheable = self.options.cache
         return Build(
             output,
             "command",

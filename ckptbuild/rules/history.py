@@ -9,7 +9,7 @@ from ckptbuild.engine.retention import series
 from ckptbuild.engine.target import Context, Input
 from ckptbuild.errors import Error
 from ckptbuild.formats import running_sum
-from ckptbuild.rules import weights
+from ckptbuild.methods.base import Cumulative
 from ckptbuild.rules.average import Average
 from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.member import Member
@@ -42,9 +42,9 @@ class History:
     def terms(self) -> dict[str, Any]:
         """What the stored sum depends on, apart from its inputs."""
         rule, options = self.rule, self.rule.options
-        decay = [options.get("decay", weights.DECAY), options.get("debias", True)] if rule.method == "ema" else None
-        tensors = [rule.keys(self.members[-1]), options.get("copy"), options.get("optimizer") == "average"]
-        return {"method": [rule.method, decay], "tensors": tensors}
+        assert isinstance(rule.method, Cumulative)
+        tensors = [rule.keys(self.members[-1]), options.given.get("copy"), options.optimizer == "average"]
+        return {"method": [options.method, rule.method.terms()], "tensors": tensors}
 
     def reconciled(self) -> tuple[list[Row], list[Member]]:
         """The inputs that the stored sum holds, and the members to add to it."""
@@ -151,10 +151,9 @@ class History:
 
     def _changed_recipe(self, stored: dict[str, Any], fresh: list[Member]) -> str:
         steps = [row["step"] for row in stored["inputs"] if row["step"] is not None]
-        low, high = (self.rule.options.get("steps", {}).get(end) for end in ("min", "max"))
         if stored["terms"] != self.terms:
             return "the method or the tensors to average have changed"
-        if any((low is not None and step < low) or (high is not None and step > high) for step in steps):
+        if self.rule.options.steps and not all(map(self.rule.options.steps.holds, steps)):
             return "'steps' has been narrowed"
         if stored["sources"] != self.sources and len(fresh) == len(self.members):
             return "the source has changed"

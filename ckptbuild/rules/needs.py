@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ckptbuild.engine.target import Context, Input
 from ckptbuild.engine.workspace import CONTENT
 from ckptbuild.errors import Error
-from ckptbuild.rules.base import Rule, listed
+from ckptbuild.rules.base import Rule
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests, globs, trees
 from ckptbuild.storage.entries import Entry
@@ -17,7 +17,7 @@ def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[In
     """What `needs` names, and then the further names or paths given."""
     found: list[Input] = []
     earlier = [context.outputs[target].path for target in rule.after]
-    for name in dict.fromkeys([*listed(rule.options.get("needs")), *names]):
+    for name in dict.fromkeys([*rule.options.needs, *names]):
         meaning = rule.names.get(name)
         if isinstance(meaning, Source):
             for member in rule.members(context, name, "listed"):

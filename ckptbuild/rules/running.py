@@ -10,10 +10,10 @@ from ckptbuild.engine.lock import Row
 from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error, TooFew, listing
 from ckptbuild.formats import running_sum
+from ckptbuild.methods.base import Cumulative
+from ckptbuild.options import BadOption
 from ckptbuild.progress import notice
-from ckptbuild.rules import weights
 from ckptbuild.rules.average import Average, adapter_config, of_one_run
-from ckptbuild.rules.base import BadOption
 from ckptbuild.rules.history import History, stored_index
 from ckptbuild.rules.needs import needs_of
 from ckptbuild.runs.member import Member
@@ -22,15 +22,16 @@ from ckptbuild.storage.entries import Entry, verify
 
 class Running(Average):
     accumulates = True
+    method: Cumulative
 
     def check(self) -> None:
         super().check()
         for key in ("last", "best", "every"):
-            if key in self.options:
+            if key in self.options.given:
                 raise BadOption(key, f"a running average takes every checkpoint, so it cannot have '{key}'")
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
-        return self.input(context, member, "", whole=False)
+        return self.input(context, member, None, whole=False)
 
     def plan(self, context: Context) -> Build:
         try:
@@ -41,7 +42,7 @@ class Running(Average):
                     notice(f"its checkpoints are gone, and {output}.state stands for them")
                     return plan
             raise
-        output, written_as = self.destination(members[-1])
+        output, form = self.destination(members[-1])
         if adapter_config(members[-1]) and not of_one_run(members):
             raise Error("adapters from different runs are joined, which a running sum cannot do; remove 'running'")
         present = {member: self.reading(context, member, newest=False) for member in members}
@@ -50,7 +51,7 @@ class Running(Average):
         if not fresh and not history.has_newest and (plan := self._from_state(context, output, history)):
             return plan
         inputs = self._weighted([*self._past(context, summed), *(present[member] for member in fresh)])
-        newest = self.input(context, members[-1], written_as, whole=True)
+        newest = self.input(context, members[-1], form, whole=True)
 
         def describe() -> dict[str, Any]:
             rows = [
@@ -67,13 +68,13 @@ class Running(Average):
                 member.save.facts()
             self._note_gaps(inputs)
             work, given = (
-                self.work(context, [*fresh, members[-1]], written_as),
-                weights.weights(self.options, len(inputs)),
+                self.work(context, [*fresh, members[-1]], form),
+                self.method.weights(len(inputs)),
             )
             state, opened = history.state if summed else None, [member.save.open() for member in fresh]
-            staged_state = sums.extend(work, state, opened, members[-1].save.open(), given, describe, staged)
+            result = sums.extend(work, state, opened, members[-1].save.open(), given, describe, staged)
             verify([history.state])
-            return Result(state=staged_state)
+            return result
 
         reasons = ["its running sum is missing or behind"] if fresh else []
         return self._build(context, output, action, inputs, newest, reasons)
@@ -96,20 +97,20 @@ class Running(Average):
     def _build(
         self, context: Context, output: Entry, action: Any, inputs: list[Input], newest: Input, reasons: list[str]
     ) -> Build:
-        summary = f"running {self.recipe.get('method', 'mean')} of {len(inputs)} checkpoints"
+        summary = f"running {self.method_name} of {len(inputs)} checkpoints"
         return Build(output, summary, action, inputs, [newest, *needs_of(self, context)], False, reasons)
 
     def _output_recipe(self, output: Entry) -> list[Any]:
         recipe = {key: value for key, value in self.recipe.items() if key != "output"}
-        return [recipe, self.environment, os.path.splitext(output.path)[1] if "output" in self.options else ""]
+        return [recipe, self.environment, os.path.splitext(output.path)[1] if self.options.output else ""]
 
     @staticmethod
     def _past(context: Context, rows: Sequence[Row]) -> list[Input]:
         return [Input(context.workspace.entry(row["path"]), row["digest"], step=row["step"]) for row in rows]
 
     def _weighted(self, inputs: list[Input]) -> list[Input]:
-        given = weights.weights(self.options, len(inputs))
-        divisor = weights.divisor(self.options, given)
+        given = self.method.weights(len(inputs))
+        divisor = self.method.divisor(given)
         for item, weight in zip(inputs, given, strict=True):
             item.notes["weight"] = weight / divisor
         return inputs

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild import formats
 from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.target import Context, Input, Rank
 from ckptbuild.errors import Error
-from ckptbuild.rules.base import Rule, listed
+from ckptbuild.formats.description import Format, Weights
+from ckptbuild.rules.base import Rule
+from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.runs import select
 from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.member import Member, Run
@@ -21,46 +24,52 @@ from ckptbuild.storage.entries import Entry, store_of
 if TYPE_CHECKING:
     from ckptbuild.rules.actions.work import Work
 
-# The keys that decide which of an input's tensors are read.
-_READING = ("copy", "optimizer", "include", "exclude", "unwrap", "format", "variables", "meta", "graph")
-
-
-def format_by_suffix(output: str) -> str:
-    return formats.SUFFIXES.get(os.path.splitext(output)[1].lower(), "")
+_RELEASED_READS = 9  # places in a cache key that are there whether or not their keys are given
 
 
 class Streaming(Rule):
     writes_one_checkpoint = True
+    options: StreamingOptions
 
     def keys(self, member: Member) -> list[str]:
-        return listed(self.options.get("key")) or list(member.source.key)
+        return list(self.options.view(Weights).key or member.source.key)
 
-    def work(self, context: Context, members: Sequence[Member], written_as: str) -> "Work":
+    def work(self, context: Context, members: Sequence[Member], form: Format) -> "Work":
         """The action. Asking for it loads the tensor code, which a build with nothing to do never needs."""
         raise NotImplementedError
 
-    def input(self, context: Context, member: Member, written_as: str, *, whole: bool, **notes: Any) -> Input:
+    @cached_property
+    def _reads(self) -> list[Any]:
+        """The values of the keys that decide which of an input's tensors are read."""
+        given = {
+            place: value for key, value in self.options.given.items() if (place := self.fields[key].reads) is not None
+        }
+        return [given.get(place) for place in range(max([_RELEASED_READS - 1, *given]) + 1)]
+
+    def input(self, context: Context, member: Member, form: Format | None, *, whole: bool, **notes: Any) -> Input:
         """`whole` is for the checkpoint that gives the output its structure. Of the others only weights are read."""
-        reading = [self.rule, written_as, whole, self.keys(member), [self.options.get(key) for key in _READING]]
+        reading = [self.rule, form.name if form else "", whole, self.keys(member), self._reads]
 
         def measure() -> str:
-            return self.work(context, [member], written_as).digest(member.save.open(), self.keys(member), whole=whole)
+            work = self.work(context, [member], form or formats.named(member.save.facts().format))
+            return work.digest(member.save.open(), self.keys(member), whole=whole)
 
         notes = {"step": member.step, **notes} | ({} if member.score is None else {"score": member.score})
         if commit := store_of(member.entry.path).commit(member.entry.path):
             notes["commit"] = commit
         return Input(member.entry, topic=digests.of_value(reading), measure=measure, origin=member.origin, **notes)
 
-    def run(self, context: Context, members: Sequence[Member], work: "Work", staged: str) -> None:
+    def run(self, context: Context, members: Sequence[Member], work: "Work", staged: str) -> dict[str, Any]:
         for member in members:
             member.save.facts()
         checkpoints = [member.save.open() for member in members]
         if context.settings.scheduler:
             from ckptbuild.rules.actions import cluster
 
-            cluster.write(context.settings.scheduler, work, [member.entry for member in members], checkpoints, staged)
-        else:
-            work.write(checkpoints, staged)
+            return cluster.write(
+                context.settings.scheduler, work, [member.entry for member in members], checkpoints, staged
+            )
+        return work.write(checkpoints, staged)
 
     def describe(self, members: Sequence[Member]) -> str:
         """Which checkpoints these are, in a few words."""
@@ -88,15 +97,15 @@ class Streaming(Rule):
         return any(self.reading(context, m, newest=newest).measured(context.memo) == row["digest"] for m in members)
 
     def rank(self, record: Record) -> Rank | None:
-        if "best" not in self.options:
+        if not self.options.best:
             return None
-        sign = -1 if self.options["best"]["mode"] == "min" else 1
+        sign = -1 if self.options.best.mode == "min" else 1
         return Rank(sorted((sign * row.get("score", 0.0) for row in record["inputs"]), reverse=True))
 
     def selection(self, context: Context, *, ordered: bool, newest: bool = False) -> list[Member]:
         """The checkpoints that the keys pick. An output is never among them, so it may not displace one."""
-        names = listed(self.options["from"])
-        ordered = ordered or "last" in self.options or "every" in self.options
+        names, options = self.options.from_, self.options
+        ordered = ordered or bool(options.last or options.every)
         found = [
             member for name in names for member in self.members(context, name, "ordered" if ordered else "combined")
         ]
@@ -106,5 +115,8 @@ class Streaming(Rule):
             if series in map(family, beside):
                 raise Error(f"{output} is one of its inputs, and ckptbuild did not write it; change 'output'")
         return select.select(
-            self.root, found, ({"last": 1} if newest and ordered else {}) | self.options, ordered=ordered
+            self.root,
+            found,
+            options.replaced(last=options.last or 1) if newest and ordered else options,
+            ordered=ordered,
         )

@@ -1,38 +1,66 @@
 """The selection keys: steps, every, best, last and at_least."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ckptbuild.errors import Error, TooFew, listing
+from ckptbuild.options import Mode, Options, option
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
 
 
-def select(root: str, members: Sequence[Member], options: Mapping[str, Any], *, ordered: bool) -> list[Member]:
+class Steps(Options):
+    min: int | None = option("The first step to keep.")
+    max: int | None = option("The last step to keep.")
+
+    def holds(self, step: int) -> bool:
+        return (self.min is None or self.min <= step) and (self.max is None or step <= self.max)
+
+
+class Best(Options):
+    count: int = option("How many to keep.", 1, minimum=1)
+    metric: str = option("The metric's name, as the trainer or the metrics file has it.", required=True)
+    mode: Mode = option("Whether a lower or a higher score is better.", required=True)
+
+
+class Selection(Options):
+    """They apply in this order."""
+
+    steps: Steps | None = option("Keep the steps in an inclusive range.")
+    every: int | None = option("Keep every Kth checkpoint, counted back from the newest.", minimum=1)
+    best: Best | None = option("Keep the best checkpoints by a metric.")
+    last: int | None = option("Keep the newest N checkpoints.", minimum=1)
+    at_least: int | None = option(
+        "Accept fewer checkpoints than 'last' or 'best' asks for, down to this many.", minimum=1
+    )
+
+
+def select(root: str, members: Sequence[Member], options: Selection, *, ordered: bool) -> list[Member]:
     """Pick from members that are oldest first, and keep that order. A doubt is raised if it could change the pick."""
-    chosen = _in_order(members, ordered=ordered, ranked="best" in options and "steps" not in options)
-    if ordered or "steps" in options:
+    chosen = _in_order(members, ordered=ordered, ranked=bool(options.best and not options.steps))
+    if ordered or options.steps:
         for doubt in filter(None, (member.doubt for member in members)):
             raise doubt
-    if "steps" in options:
+    if options.steps:
         if unknown := [member.entry.label for member in chosen if member.step is None]:
             raise Error(f"'steps' needs a step for {listing(unknown)}; set 'step' on the source")
-        low, high = options["steps"].get("min", float("-inf")), options["steps"].get("max", float("inf"))
-        every, chosen = chosen, [member for member in chosen if member.step is not None and low <= member.step <= high]
+        every, chosen = (
+            chosen,
+            [member for member in chosen if member.step is not None and options.steps.holds(member.step)],
+        )
         if not chosen:
             raise TooFew(f"no checkpoint is within 'steps': they run from {every[0].step} to {every[-1].step}")
     counted = chosen
-    chosen = chosen[:: -options.get("every", 1)][::-1]
-    if "best" in options:
-        chosen = _best(root, chosen, options)
-    if "last" in options:
-        _require(len(chosen), options["last"], "last", options)
-        chosen = chosen[-options["last"] :]
-    if len(chosen) < options.get("at_least", 1):
-        raise TooFew(f"'at_least' asks for {options['at_least']} checkpoints, and there are {len(chosen)}")
-    if "every" in options:
+    chosen = chosen[:: -(options.every or 1)][::-1]
+    if options.best:
+        chosen = _best(root, chosen, options.best, options)
+    if options.last:
+        _require(len(chosen), options.last, "last", options)
+        chosen = chosen[-options.last :]
+    if len(chosen) < (options.at_least or 1):
+        raise TooFew(f"'at_least' asks for {options.at_least} checkpoints, and there are {len(chosen)}")
+    if options.every:
         counted = counted[[member.save for member in counted].index(chosen[0].save) :]
-    ties = [member.tie for member in (counted if "every" in options else chosen) if member.tie and not member.aside]
+    ties = [member.tie for member in (counted if options.every else chosen) if member.tie and not member.aside]
     for tie in (tie for tie in ties if ordered or ties.count(tie) > 1):
         raise tie
     return chosen
@@ -49,19 +77,19 @@ def _in_order(members: Sequence[Member], *, ordered: bool, ranked: bool) -> list
     return [member for member in members if not member.aside]
 
 
-def _require(found: int, asked: int, key: str, options: Mapping[str, Any]) -> None:
-    if found < min(asked, options.get("at_least", asked)):
-        key, asked = ("at_least", options["at_least"]) if "at_least" in options else (key, asked)
+def _require(found: int, asked: int, key: str, options: Selection) -> None:
+    if found < min(asked, options.at_least or asked):
+        key, asked = ("at_least", options.at_least) if options.at_least else (key, asked)
         there = "there is only 1" if found == 1 else f"there are only {found}"
         remedy = "lower it" if key == "at_least" else "lower it, or accept fewer with 'at_least'"
         raise TooFew(f"'{key}' asks for {asked} checkpoints, and {there}; {remedy}")
 
 
-def _best(root: str, members: list[Member], options: Mapping[str, Any]) -> list[Member]:
+def _best(root: str, members: list[Member], best: Best, options: Selection) -> list[Member]:
     from ckptbuild.runs import scores
 
-    metric, count = options["best"]["metric"], options["best"].get("count", 1)
-    sign = 1 if options["best"]["mode"] == "min" else -1
+    metric, count = best.metric, best.count
+    sign = 1 if best.mode == "min" else -1
     found = scores.measure(root, members, metric)
     ranked = sorted((sign * found.values[m.save], -index) for index, m in enumerate(members) if m.save in found.values)
     if not ranked:
@@ -71,8 +99,8 @@ def _best(root: str, members: list[Member], options: Mapping[str, Any]) -> list[
     _require(len(ranked), count, "best", options)
     ranked = ranked[:count]
     better = [score for score in found.others if sign * score < ranked[-1][0]]
-    if better and not options.keys() & {"steps", "every"}:
-        best = min(better, key=lambda score: sign * score)
-        notice(f"{len(better)} better scores for '{metric}' (the best is {best:g}) belong to checkpoints that are gone")
+    if better and not (options.steps or options.every):
+        top = min(better, key=lambda score: sign * score)
+        notice(f"{len(better)} better scores for '{metric}' (the best is {top:g}) belong to checkpoints that are gone")
     picked = (members[index] for index in sorted(-place for _, place in ranked))
     return [member._replace(score=found.values[member.save]) for member in picked]

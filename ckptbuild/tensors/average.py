@@ -9,7 +9,7 @@ from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import names, nans
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DType
-from ckptbuild.tensors.sums import Formula, Sums, carry
+from ckptbuild.tensors.sums import Combine, Formula, Sums, carry
 from ckptbuild.tensors.tensor import Tensor
 
 
@@ -109,11 +109,17 @@ def _refuse_names(older: Checkpoint, offered: dict[str, str], newest: Checkpoint
     raise Error(f"{lacking.label}: {fact} {having.label}; {remedy}")
 
 
-def average(newest: Checkpoint, matched: dict[str, list[Tensor]], formula: Formula, policy: Policy) -> Checkpoint:
+def average(
+    newest: Checkpoint,
+    matched: dict[str, list[Tensor]],
+    formula: Formula,
+    policy: Policy,
+    combine: Combine | None = None,
+) -> Checkpoint:
     """The newest, with a sum in place of each tensor that has terms."""
     if not any(item.tensor.dtype.floating for item in newest.weights().values()):
         raise Error(f"{newest.label}: it holds no floating weights; check the path, or name them with 'key'")
-    sums = Sums(formula)
+    sums = Sums(formula, combine)
     keys = names.matching_names(newest)
     made: dict[str, Tensor] = {}
     equal: dict[Tensor, Tensor] = {}

@@ -48,7 +48,6 @@ class Checkpoint:
     files: Mapping[str, Tensor] = field(default_factory=dict)  # side files that travel with the model, as bytes
     notices: Sequence[str] = ()  # about the rest of its folder, for an output that is a folder too
     suffix: str = ""  # of an output in this format; none for a folder
-    written_as: str = ""  # the format of its average, where that is another
     has_optimizer: bool = True  # False once dropped: a writer then leaves out the optimizer's other state too
 
     def with_items(self, items: Mapping[str, Item]) -> Self:

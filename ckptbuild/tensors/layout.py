@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptbuild.storage.sink import Sink
 from ckptbuild.tensors.pipeline import each_block
@@ -42,24 +42,36 @@ class CustomFile(NamedTuple):
     make: Callable[[str], None]
 
 
-Layout = Sequence[FileLayout | ShardedLayout | CustomFile]
+class Finding(NamedTuple):
+    """No file, but something for the output's record. It is asked for once the files before it have been written."""
+
+    name: str
+    value: Callable[[], object]
+
+
+LayoutItem = FileLayout | ShardedLayout | CustomFile | Finding
+Layout = Sequence[LayoutItem]
 
 
 def size_of(part: Part) -> int:
     return len(part) if isinstance(part, bytes) else part.size if isinstance(part, Deferred) else part.nbytes
 
 
-def write(layout: Layout, output: str) -> None:
-    """Write the files in order, at a path where nothing is yet."""
+def write(layout: Layout, output: str) -> dict[str, Any]:
+    """Write the files in order, at a path where nothing is yet. Returns the findings."""
+    findings = {}
     for file in layout:
         names, size = (file.names, file.size) if isinstance(file, ShardedLayout) else ([file.name], sys.maxsize)
         paths = [os.path.join(output, name) if name else output for name in names]
-        if isinstance(file, CustomFile):
+        if isinstance(file, Finding):
+            findings[file.name] = file.value()
+        elif isinstance(file, CustomFile):
             os.makedirs(os.path.dirname(paths[0]), exist_ok=True)
             file.make(paths[0])
         else:
             with Sink(paths, size) as sink:
                 _fill(sink, file.parts)
+    return {name: value for name, value in findings.items() if value}
 
 
 def _fill(sink: Sink, parts: Sequence[Part]) -> None:

@@ -1,7 +1,7 @@
 """Weighted sums of tensors. An average is one, and so is a cast."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import add
@@ -128,11 +128,15 @@ class Sum(Tensor):
             raise Error(f"the weights make the variance '{name}' negative; list it under 'copy' to take the newest")
 
 
+Combine = Callable[[str, Sequence[Tensor], DType, Formula], Tensor]
+
+
 class Sums:
     """Makes the sums of one formula. Inputs that are tied alike give results that are tied."""
 
-    def __init__(self, formula: Formula) -> None:
+    def __init__(self, formula: Formula, combine: Combine | None = None) -> None:
         self.formula = formula
+        self.combine = combine or (lambda name, inputs, dtype, formula: Sum(name, inputs, formula, dtype))
         self.made: dict[tuple[object, ...], Tensor] = {}
 
     def of(self, name: str, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
@@ -142,7 +146,7 @@ class Sums:
             if len(views) == len(inputs) and len({(view.settings(), view.base.shape) for view in views}) == 1:
                 self.made[key] = views[-1].over(self.of(name, [view.base for view in views], dtype))
             else:
-                self.made[key] = Sum(name, inputs, self.formula, dtype)
+                self.made[key] = self.combine(name, inputs, dtype, self.formula)
         return self.made[key]
 
 

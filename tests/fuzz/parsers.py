@@ -47,7 +47,7 @@ def use(checkpoint, entry):
     """What builds do with an input: take its facts, read each tensor, and write it in its own format and another."""
     trainers.facts(checkpoint, entry)
     pipeline.read_through(item.tensor for item in checkpoint.items.values())
-    own = checkpoint.written_as or checkpoint.format
+    own = formats.average_of(formats.named(checkpoint.format)).name
     for name, kept in ((own, checkpoint), (own, checkpoint.without_optimizer()), ("npz", checkpoint)):
         durable.remove("output")
         with suppress(Error):

@@ -3,7 +3,7 @@
 from collections import Counter
 from importlib import resources
 
-from ckptbuild.api.survey import MOST_AVERAGES, MOST_CURVES, Standing, Survey
+from ckptbuild.api.survey import MOST_AVERAGES, MOST_CURVES, Survey, TargetState
 from ckptbuild.cli.reply import URGENCY, counted, size_text
 from ckptbuild.cli.report import averages, curves, graph
 from ckptbuild.cli.report.markup import Content, Markup, bar, long_table, percent, render, tag
@@ -63,7 +63,7 @@ def _artifacts(survey: Survey) -> Content:
     return long_table(["target", "state", "what", "output", "size.number", ""], rows, _ROWS)
 
 
-def _artifact(target: Standing, largest: int) -> Markup:
+def _artifact(target: TargetState, largest: int) -> Markup:
     notes = []
     if target.quantization:
         error, tensor = target.quantization

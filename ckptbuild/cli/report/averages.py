@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from ckptbuild.api.survey import Point, Standing, Trial
+from ckptbuild.api.survey import Point, TargetState, Trial
 from ckptbuild.cli.report.markup import (
     Content,
     Markup,
@@ -22,7 +22,7 @@ _FAR = 2  # times the median
 _WIDTH, _HEIGHT, _COLUMNS = 460, 70, 115
 
 
-def draw(average: Standing) -> Markup:
+def draw(average: TargetState) -> Markup:
     inputs = average.inputs
     names = short_names([point.path for point in inputs])
     distances = [point.distance for point in inputs if point.distance is not None]

@@ -8,18 +8,21 @@ outright stands for its folder, with the shards that it lists.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptbuild import formats
 from ckptbuild.errors import BadFile, Unfinished, listing
+from ckptbuild.formats.description import Flattening, Sharding, Weights
 from ckptbuild.formats.huggingface import side_files
 from ckptbuild.formats.huggingface.side_files import as_file, is_adapter, is_diffusers, parsed, with_dtype
+from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint, Item
 from ckptbuild.tensors.layout import FileLayout, Layout
+from ckptbuild.tensors.names import by_name
 from ckptbuild.tensors.tensor import Tensor
 
 # In the order in which transformers looks for them.
@@ -181,27 +184,45 @@ def _shard(entry: Entry) -> Checkpoint:
     return shard
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
-    side_files.report(checkpoint)
-    native = checkpoint.native or _shard_anew(checkpoint, options.get("shard_size", _SHARD_SIZE))
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
+    native = checkpoint.native or _shard_anew(checkpoint, options.view(Sharding).shard_size or _SHARD_SIZE)
     laid: list[FileLayout] = []
     weight_map: dict[str, str] = {}
     total = 0
     for name, shard in native.shards.items():
         stage = _stage(name)
         items = {key: checkpoint.items[stage + key] for key in shard.items if stage + key in checkpoint.items}
-        (file,) = formats.layout(shard.format, replace(shard, items=items, has_optimizer=checkpoint.has_optimizer), {})
+        (file,) = formats.layout(shard.format, replace(shard, items=items, has_optimizer=checkpoint.has_optimizer))
         assert isinstance(file, FileLayout)
         laid.append(file._replace(name=name))
         if not stage:
             weight_map |= dict.fromkeys(items, name)
             tensors = [item.tensor for item in items.values()]
             total += sum(tensor.nbytes for tensor in (set(tensors) if shard.format == "torch" else tensors))
-    files: dict[str, Tensor] = with_dtype(checkpoint.files, options.get("dtype"))
+    files: dict[str, Tensor] = with_dtype(checkpoint.files, options.view(Weights).dtype)
     if native.index_name:
         index = {"metadata": {**native.metadata, "total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
         files[native.index_name] = as_file(index)
-    return [*laid, *(FileLayout(name, [content]) for name, content in files.items())]
+    return [*laid, *(FileLayout(name, [content]) for name, content in files.items()), side_files.report(checkpoint)]
+
+
+def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattening) -> Layout | None:
+    from ckptbuild.formats import parts
+
+    if parts.components(checkpoint):
+        return parts.export(checkpoint, items, options, keyed=bool(options.key))
+    bare = Checkpoint(
+        checkpoint.label,
+        "",
+        by_name(checkpoint.label, items.items()),
+        files=checkpoint.files,
+        notices=checkpoint.notices,
+    )
+    return formats.layout("huggingface", bare, options) if checkpoint.format == "huggingface" else None
+
+
+def also_read(checkpoint: Checkpoint, chosen: Collection[str]) -> list[str]:
+    return []
 
 
 def _shard_anew(checkpoint: Checkpoint, limit: int) -> _Native:

@@ -16,6 +16,7 @@ from ckptbuild.errors import BadFile, UsageError, listing
 from ckptbuild.storage.entries import Entry, is_url
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import UINT8
+from ckptbuild.tensors.layout import Finding
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Constant, Tensor
 
@@ -144,12 +145,11 @@ def _is_model(file: Entry, weights: Mapping[str, Tensor]) -> bool:
     return large or 2 * shared >= min(len(theirs), len(ours)) > 0 or other.format in ("keras", "tf_checkpoint")
 
 
-def report(checkpoint: Checkpoint) -> None:
+def report(checkpoint: Checkpoint) -> Finding:
     """Tell the build what is carried and what is not."""
     for text in checkpoint.notices:
         progress.notice(text)
-    if checkpoint.files:
-        progress.current().details["carried"] = sorted(checkpoint.files)
+    return Finding("carried", lambda: sorted(checkpoint.files))
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:

@@ -8,12 +8,12 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.formats import translating, unusable, zips
 from ckptbuild.formats.keras import archive, hdf5, roles
+from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -68,7 +68,7 @@ def read(entry: Entry) -> Checkpoint:
     )
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     if checkpoint.native is None:
         raise Error(f"{checkpoint.label}: only a Keras file can be written as one; choose another format")
     nodes, optimizers, config = checkpoint.native

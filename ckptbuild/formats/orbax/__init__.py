@@ -54,7 +54,7 @@ def read(entry: Entry) -> Checkpoint:
     saved = [entry / f"metrics/{name}" for name in ("metrics", "metadata")]
     if metrics := dict(_numbers(next((file.json() for file in saved if file.is_file()), step.get("metrics")), "")):
         values["metrics"] = metrics
-    return Checkpoint(entry.label, "orbax", items, values=values, suffix=".safetensors", written_as="safetensors")
+    return Checkpoint(entry.label, "orbax", items, values=values, suffix=".safetensors")
 
 
 def _numbers(tree: Any, name: str) -> Iterator[tuple[str, float]]:

@@ -5,11 +5,10 @@ row (magic, version, system, the object, the storages' keys) and then each stora
 """
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from ckptbuild.errors import BadFile
 from ckptbuild.formats import unusable, zips
+from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.layout import Layout
@@ -33,7 +32,7 @@ def read(entry: Entry) -> Checkpoint:
     return load(entry.open())
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     from ckptbuild.formats.pytorch.writer import lay_out
 
     return lay_out(checkpoint)

@@ -7,15 +7,18 @@ its graph beside it (`meta`). TF2 restores through an object graph that is store
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckptbuild import limits
 from ckptbuild.errors import Error
 from ckptbuild.formats import flat
+from ckptbuild.formats.description import Flattening
+from ckptbuild.formats.registry import BundleOptions
 from ckptbuild.formats.tensorflow import bundle, objects, opaque, roles, table, v1, wire
+from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
-from ckptbuild.tensors.checkpoint import Checkpoint, Role
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.layout import FileLayout, Layout
 from ckptbuild.tensors.sources import Stored
@@ -109,8 +112,21 @@ def structural_keys(checkpoint: Checkpoint, chosen: Collection[str] | None = Non
     return roles.structural(checkpoint.items, checkpoint.native.graph, checkpoint.items if chosen is None else chosen)
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
-    prefix = options.get("prefix") or PREFIX
+def also_read(checkpoint: Checkpoint, chosen: Collection[str]) -> list[str]:
+    return structural_keys(checkpoint, chosen) or []
+
+
+def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattening) -> Layout | None:
+    if (structural := structural_keys(checkpoint, items)) is None:
+        return None
+    if options.rename:
+        raise Error("a TF2 checkpoint's keys belong to its object graph, and cannot be renamed; remove 'rename'")
+    slim = checkpoint if options.optimizer == "keep" else checkpoint.without_optimizer()
+    return layout(slim.with_items({**{key: checkpoint.items[key] for key in structural}, **items}), options)
+
+
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
+    prefix = options.view(BundleOptions).prefix
     if re.search(r"[\0/\\*?\[]", prefix):
         raise Error(f"TensorFlow would take the prefix {prefix!r} for a path or a pattern; choose a plain name")
     files = bundle_files(checkpoint, prefix)

@@ -5,9 +5,9 @@ holds the same list under `weightsManifest`.
 """
 
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def read(entry: Entry) -> "Checkpoint":
     return reader.read(entry.label, _manifest_in(entry) or entry)
 
 
-def layout(checkpoint: "Checkpoint", options: Mapping[str, Any]) -> "Layout":
+def layout(checkpoint: "Checkpoint", options: Options) -> "Layout":
     from ckptbuild.formats.tfjs import writer
 
     return writer.layout(checkpoint, options)

@@ -62,7 +62,7 @@ def read(label: str, manifest: Entry) -> Checkpoint:
                 raise ValueError(f"the name {name!r} is repeated, or is not text")
             items[name] = Item(tensor, Role.OPTIMIZER if fields.get("group") == "optimizer" else Role.WEIGHT, name)
     values = flat.scalars({name: item.tensor for name, item in items.items()})
-    return Checkpoint(label, "tfjs", items, values=values, suffix=".safetensors", written_as="safetensors")
+    return Checkpoint(label, "tfjs", items, values=values, suffix=".safetensors")
 
 
 def _tensors(manifest: Entry, weights: list[dict[str, Any]], shards: File) -> Iterator[tuple[dict[str, Any], Tensor]]:

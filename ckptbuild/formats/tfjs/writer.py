@@ -6,10 +6,12 @@ from typing import Any
 
 from ckptbuild import limits, progress
 from ckptbuild.errors import Error, listing
+from ckptbuild.formats.registry import TfjsOptions
 from ckptbuild.formats.tfjs import MANIFEST
+from ckptbuild.options import Options
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES, FLOAT32, FLOAT64, real
-from ckptbuild.tensors.layout import Deferred, FileLayout, Layout, ShardedLayout
+from ckptbuild.tensors.layout import Deferred, FileLayout, Finding, Layout, ShardedLayout
 from ckptbuild.tensors.quantize import Converted, Quantized, Range, Worst, quantize, ranges
 from ckptbuild.tensors.sums import Casts
 from ckptbuild.tensors.tensor import Tensor
@@ -19,24 +21,26 @@ _INT32 = DTYPES["int32"]
 _TYPES = {"float": FLOAT32, "complex": DTYPES["complex64"], "int": _INT32, "bool": DTYPES["bool"]}
 
 
-def layout(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Layout:
-    tensors = _loadable(checkpoint)
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
+    tensors, own = _loadable(checkpoint), options.view(TfjsOptions)
     worst = Worst()
-    stored = tensors | _quantized(tensors, options["quantize"], worst) if options.get("quantize") else tensors
+    stored = tensors | _quantized(tensors, own.quantize, worst) if own.quantize else tensors
 
-    size = options.get("shard_size") or _SHARD_SIZE
+    size = own.shard_size or _SHARD_SIZE
     count = -(-sum(tensor.nbytes for tensor in stored.values()) // size)
     if count > limits.SHARDS:
         raise Error(f"{count:,} shards is past the limit of {limits.SHARDS:,}; raise 'shard_size', which is {size:,} B")
     paths = [f"group1-shard{index + 1}of{count}.bin" for index in range(count)]
 
     def manifest() -> bytes:
-        if worst.name is not None:  # known only now that every block has been written
-            progress.current().details["quantization"] = {"worst_error": worst.error, "tensor": worst.name}
         weights = [_fields(name, tensors[name], stored[name]) for name in tensors]
         return json.dumps([{"paths": paths, "weights": weights}], allow_nan=False).encode()
 
-    return [ShardedLayout(paths, list(stored.values()), size), FileLayout(MANIFEST, [Deferred(0, manifest)])]
+    return [
+        ShardedLayout(paths, list(stored.values()), size),
+        FileLayout(MANIFEST, [Deferred(0, manifest)]),
+        Finding("quantization", lambda: worst.name is not None and {"worst_error": worst.error, "tensor": worst.name}),
+    ]
 
 
 def _loadable(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -1,17 +1,19 @@
 """An average: the newest input, with its weights combined with those of the others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
-from ckptbuild import formats, progress
+from ckptbuild import formats
 from ckptbuild.errors import Error
 from ckptbuild.formats import parts
+from ckptbuild.formats.description import Flattening
 from ckptbuild.formats.huggingface import configs, lora
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
-from ckptbuild.rules import weights
+from ckptbuild.methods import Method
 from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_units
 from ckptbuild.rules.actions.work import Work
-from ckptbuild.rules.base import listed
+from ckptbuild.rules.options import AverageOptions
 from ckptbuild.tensors import average, names, nans, origins, placeholders
 from ckptbuild.tensors.checkpoint import Checkpoint, Role
 from ckptbuild.tensors.dtypes import DTYPES
@@ -22,13 +24,19 @@ from ckptbuild.tensors.tensor import Tensor
 
 @dataclass(frozen=True)
 class Averaging(Work):
+    options: AverageOptions
     one_run: bool = True
+
+    @cached_property
+    def method(self) -> Method:
+        return self.options.chosen_method()
 
     @property
     def policy(self) -> average.Policy:
         options = self.options
-        dtype = DTYPES[options["dtype"]] if "dtype" in options else None
-        return average.Policy(options.get("optimizer", "keep"), listed(options.get("copy")), dtype, any(self.keys))
+        return average.Policy(
+            options.optimizer, options.copy, DTYPES[options.dtype] if options.dtype else None, any(self.keys)
+        )
 
     def formula(self, checkpoints: Sequence[Checkpoint], given: Sequence[float], divisor: float) -> Formula:
         newest = checkpoints[-1]
@@ -36,9 +44,9 @@ class Averaging(Work):
             [checkpoint.label for checkpoint in checkpoints],
             given,
             divisor,
-            keeps=self.options.get("normalize", True),
-            allow_nonfinite=self.options.get("nonfinite") == "allow",
-            device=self.options["device"],
+            keeps=self.method.keeps_equal_values,
+            allow_nonfinite=self.options.nonfinite == "allow",
+            device=self.options.device,
             nan_free={name for name, key in names.matching_names(newest).items() if nans.is_checked(newest.items[key])},
         )
 
@@ -51,7 +59,7 @@ class Averaging(Work):
 
     def check(self, inputs: Sequence[Checkpoint]) -> None:
         """Refuse inputs, as `keyed` gives them, that do not belong together. It reads only configs and a sample."""
-        policy, allow = self.policy, self.options.get("unrelated") == "allow"
+        policy, allow = self.policy, self.options.unrelated == "allow"
         for checkpoint in inputs:
             placeholders.refuse(
                 checkpoint.label, (checkpoint.items[key] for key in policy.combined(checkpoint).values())
@@ -67,13 +75,11 @@ class Averaging(Work):
                     f"{inputs[-1].label}: '{part.place}' is an adapter, and those of different runs are joined, not "
                     f"averaged; name their own folders, such as {part.checkpoint.label}"
                 )
-        if self._joins(inputs):
-            lora.refuse_variants(inputs)
-        elif not self.one_run and len(inputs) > 1:
-            origins.check(inputs, policy, allow=allow)
+        if not self.one_run and len(inputs) > 1:
+            self.check_origins(inputs)
 
-    def _joins(self, inputs: Sequence[Checkpoint]) -> bool:
-        return not self.one_run and lora.is_factored(inputs[-1])
+    def check_origins(self, inputs: Sequence[Checkpoint]) -> None:
+        origins.check(inputs, self.policy, allow=self.options.unrelated == "allow")
 
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
         checkpoint = with_units(_keyed(checkpoint, keys))
@@ -88,29 +94,26 @@ class Averaging(Work):
         }
 
     def _keeps_all(self, newest: Checkpoint) -> bool:
-        return self.format == newest.format or (self.format == newest.written_as and "optimizer" in self.options)
+        own = formats.named(newest.format)
+        return self.format == own or (self.format.name == own.averaged_as and "optimizer" in self.options.given)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
-        inputs, policy = self.keyed(checkpoints), self.policy
-        given = weights.weights(self.options, len(inputs))
-        formula = self.formula(inputs, given, weights.divisor(self.options, given))
+        inputs, given = self.keyed(checkpoints), self.method.weights(len(checkpoints))
         self.check(inputs)
-        if not self._joins(inputs):
-            return self.finish(average.average(inputs[-1], average.terms(inputs, policy), formula, policy))
-        policy = replace(policy, copy=[*policy.copy, lora.FACTOR.pattern + "$"])
-        joined = lora.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
-        if self.format != joined.format:
-            raise Error("adapters from different runs are joined under a new config; give 'output' a folder's name")
-        progress.notice("these adapters are from different runs, so they are joined exactly, at the sum of their ranks")
-        return self.finish(joined)
+        return self.finish(self.combined(inputs, self.formula(inputs, given, self.method.divisor(given))))
+
+    def combined(self, inputs: Sequence[Checkpoint], formula: Formula) -> Checkpoint:
+        return average.average(
+            inputs[-1], average.terms(inputs, self.policy), formula, self.policy, self.method.combine
+        )
 
     def finish(self, result: Checkpoint) -> Layout:
         """The layout of the average in the output's format."""
-        if self.format == result.format:
-            return formats.layout(self.format, result, self.options)
-        if self.format != result.written_as:
+        if self.format.name == result.format:
+            return formats.layout(result.format, result, self.options)
+        if self.format.name != formats.named(result.format).averaged_as:
             keys = self.keys[-1] if len(self.keys[-1]) > 1 else []
-            return Exporting({"nonfinite": "allow"}, self.format, [keys]).lay_out([result])  # checked already
+            return Exporting(Flattening(nonfinite="allow"), self.format, [keys]).lay_out([result])  # checked already
         # Its own format cannot be written, so each state dict goes under its path in a flat file.
         several = len(names.groups(result)) > 1
         items = {
@@ -120,7 +123,7 @@ class Averaging(Work):
             or (self._keeps_all(result) and i.role is Role.OPTIMIZER)
         }
         named = {key: item._replace(name=names.full_name(item)) if several else item for key, item in items.items()}
-        return flat(result, named, self.format, {})
+        return flat(result, named, self.format, Flattening())
 
 
 def _keyed(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:

@@ -40,10 +40,13 @@ class _Done(NamedTuple):
     details: dict[str, Any]
 
 
-def write(address: str, work: Work, inputs: Sequence[Entry], checkpoints: Sequence[Checkpoint], staged: str) -> None:
+def write(
+    address: str, work: Work, inputs: Sequence[Entry], checkpoints: Sequence[Checkpoint], staged: str
+) -> dict[str, Any]:
     places = [(entry.path, entry.label) for entry in inputs]
     tasks = [_Task(work, places, files, staged) for files in _shares(work, checkpoints)]
     sources = [_sources(checkpoint) for checkpoint in checkpoints]
+    details: dict[str, Any] = {}
     for task, done in zip(tasks, _submit(address, tasks), strict=True):
         for entry, seen, own, digests in zip(inputs, done.seen, sources, done.digests, strict=True):
             if any(_portable(stamp) != _portable(entry.seen.get(path, stamp)) for path, stamp in seen.items()):
@@ -52,12 +55,13 @@ def write(address: str, work: Work, inputs: Sequence[Entry], checkpoints: Sequen
                 own[place].digest = digest
         for text in done.notices:
             progress.notice(text)
-        progress.current().details.update(done.details)
+        details |= done.details
         if task.files is None:
             os.rename(done.path, staged)
         for name in task.files or ():
             os.makedirs(os.path.dirname(os.path.join(staged, name)), exist_ok=True)
             os.rename(os.path.join(done.path, name), os.path.join(staged, name))
+    return details
 
 
 def _portable(stamp: Any) -> object:
@@ -71,8 +75,8 @@ def _sources(checkpoint: Checkpoint) -> list[FileTensor]:
 
 
 def _shares(work: Work, checkpoints: Sequence[Checkpoint]) -> Sequence[list[str] | None]:
-    """A task for each shard of a Hugging Face folder, the one format whose files do not depend on each other."""
-    if work.format != "huggingface":
+    """A task for each shard, where the files of the format do not depend on each other."""
+    if not work.format.separate_files:
         return [None]
     names = [file.name for file in work.lay_out(checkpoints) if isinstance(file, FileLayout)]
     shards = [[name] for name in names if "/" not in name and name.endswith((".safetensors", ".bin"))] or [[]]
@@ -139,9 +143,9 @@ def _perform(release: str, payload: bytes) -> _Done:
             files = [
                 file
                 for file in files
-                if task.files is None or (isinstance(file, FileLayout) and file.name in task.files)
+                if task.files is None or not isinstance(file, FileLayout) or file.name in task.files
             ]
-            layout.write(files, path)
+            details = layout.write(files, path)
             parts = (part for file in files for part in getattr(file, "parts", ()))
             pipeline.read_through(part for part in parts if isinstance(part, Tensor))
         for file in Entry(attempt).files().values():
@@ -152,4 +156,4 @@ def _perform(release: str, payload: bytes) -> _Done:
     finally:
         entries.verify(inputs)
     digests = [{place: s.digest for place, s in enumerate(_sources(c)) if s.digest} for c in checkpoints]
-    return _Done(path, [entry.seen for entry in inputs], digests, job.notices, job.details)
+    return _Done(path, [entry.seen for entry in inputs], digests, job.notices, details)

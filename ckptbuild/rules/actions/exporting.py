@@ -1,15 +1,15 @@
 """An export: the weights alone, under flat names."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from ckptbuild import formats, progress
 from ckptbuild.errors import Error, listing
 from ckptbuild.formats import parts
+from ckptbuild.formats.description import Flattening, Format
 from ckptbuild.formats.huggingface import configs
 from ckptbuild.rules.actions.work import Work
-from ckptbuild.rules.base import listed
+from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.tensors import names, pipeline, placeholders, quantised
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DTYPES
@@ -20,33 +20,27 @@ from ckptbuild.tensors.tensor import Tensor
 
 @dataclass(frozen=True)
 class Exporting(Work):
+    options: Flattening
     variables: Sequence[str] | None = None  # of a TF1 graph, where they decide what is kept
 
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
         # Which variables a graph lists may take TensorFlow to find out, so then all are counted.
-        by_graph = self.options.keys() & {"variables", "meta", "graph"}
+        by_graph = self.options.variables or self.options.meta or self.options.graph
         chosen = checkpoint.items if by_graph else self._chosen(checkpoint.label, self._offered(checkpoint, keys))
-        kept = {key: checkpoint.items[key] for key in (*chosen, *(self._structural(checkpoint, chosen) or ()))}
-        files = checkpoint.files if self.format == "huggingface" else {}
-        return {key: item.tensor for key, item in kept.items()} | {f"/{name}": file for name, file in files.items()}
-
-    def _structural(self, checkpoint: Checkpoint, chosen: Collection[str]) -> list[str] | None:
-        """None for a flat export. A TF2 checkpoint keeps its keys instead, and these beside its weights."""
-        if self.format != "tf_checkpoint":
-            return None
-        keys: list[str] | None = formats.module_of(self.format).structural_keys(checkpoint, chosen)
-        return keys
+        more = structure.also_read(checkpoint, chosen) if (structure := self.format.structure) else []
+        files = checkpoint.files if self.format.holds_files else {}
+        return {key: checkpoint.items[key].tensor for key in (*chosen, *more)} | {f"/{n}": f for n, f in files.items()}
 
     def _keys(self, checkpoint: Checkpoint, keys: Sequence[str]) -> Sequence[str]:
         """A folder has room for every part of a checkpoint, so there none need be chosen."""
-        return keys or (names.groups(checkpoint) if self.format == "huggingface" and parts.is_tree(checkpoint) else [])
+        return keys or (names.groups(checkpoint) if self.format.holds_files and parts.is_tree(checkpoint) else [])
 
     def _offered(self, checkpoint: Checkpoint, keys: Sequence[str]) -> dict[str, Item]:
         """The items that patterns choose from, under their own keys."""
         options, keys = self.options, self._keys(checkpoint, keys)
         checkpoint = with_units(names.with_key(checkpoint, keys) if keys else names.the_model(checkpoint))
         groups = names.groups(checkpoint)
-        roles = (Role.WEIGHT, Role.OPTIMIZER) if options.get("optimizer") == "keep" else (Role.WEIGHT,)
+        roles = (Role.WEIGHT, Role.OPTIMIZER) if options.optimizer == "keep" else (Role.WEIGHT,)
         items = {key: item for key, item in checkpoint.items.items() if item.role in roles}
         if self.variables is not None:
             if lacking := [name for name in self.variables if name not in checkpoint.items]:
@@ -55,14 +49,14 @@ class Exporting(Work):
                 )
             slots = {key: item for key, item in items.items() if item.role is Role.OPTIMIZER}
             items = {name: checkpoint.items[name]._replace(role=Role.WEIGHT) for name in self.variables} | slots
-        if options.get("unwrap", True):
+        if options.unwrap:
             items = names.unwrapped(items)
         if len(groups) > 1:
             items = {key: item._replace(name=names.full_name(item)) for key, item in items.items()}
         return items
 
     def _chosen(self, label: str, items: Mapping[str, Item]) -> dict[str, Item]:
-        include, exclude = listed(self.options.get("include")), listed(self.options.get("exclude"))
+        include, exclude = self.options.include, self.options.exclude
         chosen = {
             key: item
             for key, item in items.items()
@@ -83,7 +77,7 @@ class Exporting(Work):
                     f"{label}: '{item.name}' is part of a quantised or sparse weight, which has no flat "
                     "form; export the dense model, or leave it out with 'exclude'"
                 )
-            if item.unit and item.tensor.dtype.floating and "quantize" in self.options:
+            if item.unit and item.tensor.dtype.floating and "quantize" in self.options.given:
                 raise Error(f"{label}: '{item.name}' is part of a weight that is quantised already; remove 'quantize'")
         units = {item.unit for item in chosen.values() if item.unit}
         if parted := [item.name for key, item in offered.items() if item.unit in units and key not in chosen]:
@@ -91,15 +85,15 @@ class Exporting(Work):
         every = [name for item in offered.values() for name in (item.name, item.alias)]
         kept = [item.name for item in chosen.values()]
         for key, patterns, among in (
-            ("include", listed(self.options.get("include")), every),
-            ("exclude", listed(self.options.get("exclude")), every),
-            ("rename", list(self.options.get("rename", ())), kept),
+            ("include", self.options.include, every),
+            ("exclude", self.options.exclude, every),
+            ("rename", list(self.options.rename), kept),
         ):
             notice_unmatched(key, patterns, among)
 
     def _carried(self, label: str, items: Mapping[str, Item]) -> dict[str, Item]:
-        dtype = DTYPES[self.options["dtype"]] if "dtype" in self.options else None
-        return carry(label, items, dtype, allow_nan=self.options.get("nonfinite") == "allow")
+        dtype = DTYPES[self.options.dtype] if self.options.dtype else None
+        return carry(label, items, dtype, allow_nan=self.options.view(StreamingOptions).nonfinite == "allow")
 
     def check_weights(self, checkpoint: Checkpoint) -> None:
         """Read the weights through, and refuse what `lay_out` would, where a framework writes the output."""
@@ -114,22 +108,15 @@ class Exporting(Work):
         chosen = self._chosen(checkpoint.label, offered)
         self._check(checkpoint.label, offered, chosen)
         items = {
-            key: item._replace(name=names.renamed(item.name, options.get("rename", {})))
+            key: item._replace(name=names.renamed(item.name, options.rename))
             for key, item in self._carried(checkpoint.label, chosen).items()
         }
         beside = [key for key in names.beside_the_model(checkpoint) if key not in self._keys(checkpoint, [])]
         if beside and not self.keys[0]:
             progress.notice(f"not part of the model, so left out: {listing(beside)}; 'key' can name them")
-        if self.format == "huggingface" and checkpoint.format == "parts":
-            return parts.export(checkpoint, items, options, keyed=bool(self.keys[0]))
-        structural = self._structural(checkpoint, items)
-        if structural is None:
-            return flat(checkpoint, items, self.format, options)
-        if "rename" in options:
-            raise Error("a TF2 checkpoint's keys belong to its object graph, and cannot be renamed; remove 'rename'")
-        slim = checkpoint if options.get("optimizer") == "keep" else checkpoint.without_optimizer()
-        kept = {key: checkpoint.items[key] for key in structural} | items
-        return formats.layout(self.format, replace(slim.with_items(kept), format=self.format), options)
+        structure = self.format.structure
+        structured = structure and structure.export(checkpoint, items, options.replaced(key=self.keys[0]))
+        return structured or flat(checkpoint, items, self.format, options)
 
 
 def with_units(checkpoint: Checkpoint) -> Checkpoint:
@@ -142,11 +129,10 @@ def notice_unmatched(key: str, patterns: Sequence[str], among: Sequence[str]) ->
             progress.notice(f"'{key}' has the pattern '{pattern}', which matches no tensor")
 
 
-def flat(checkpoint: Checkpoint, items: Mapping[str, Item], name: str, options: Mapping[str, Any]) -> Layout:
-    bare = Checkpoint(checkpoint.label, "", names.by_name(checkpoint.label, items.items()))
-    if name == "huggingface" and checkpoint.format == name:
-        bare = replace(bare, files=checkpoint.files, notices=checkpoint.notices)
-    return formats.layout(name, bare, options)
+def flat(checkpoint: Checkpoint, items: Mapping[str, Item], form: Format, options: Flattening) -> Layout:
+    return formats.layout(
+        form.name, Checkpoint(checkpoint.label, "", names.by_name(checkpoint.label, items.items())), options
+    )
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ckptbuild.engine.target import Result
 from ckptbuild.errors import Error
 from ckptbuild.formats import running_sum
-from ckptbuild.rules import weights
+from ckptbuild.methods.base import Cumulative
 from ckptbuild.rules.actions.averaging import Averaging
 from ckptbuild.storage import trees
 from ckptbuild.storage.entries import Entry
@@ -30,8 +31,8 @@ def extend(
     given: Sequence[float],
     describe: Callable[[], dict[str, Any]],
     staged: str,
-) -> str:
-    """Write the average of the stored sum and the fresh checkpoints at `staged`. Returns the path of the new sum.
+) -> Result:
+    """Write the average of the stored sum and the fresh checkpoints at `staged`.
 
     `given` weighs all that were ever summed, and `describe` gives the start of the new index.
     """
@@ -45,14 +46,14 @@ def extend(
     layout.write([FileLayout("", [running_sum.HEADING, *tallies.values()])], path := f"{staged}.state")
     rows = [(name, t.dtype.name, t.shape, offsets[t], tallies[t].checksum) for name, t in sums.items()]
 
-    sums, divisor = running_sum.sums_of(Entry(path), rows), weights.divisor(work.options, list(given))
+    sums, divisor = running_sum.sums_of(Entry(path), rows), work.method.divisor(given)
     files = _average(work, sums, newest, divisor, state)
-    layout.write(files, staged)
+    details = layout.write(files, staged)
     index: dict[str, Any] = describe() | {"sums": rows, "fixed": fixed}
     with open(path, "ab") as file:
         index["template"] |= _template(files, staged, sums, file.write, end) | {"divisor": divisor}
         file.write(running_sum.trailer(index))
-    return path
+    return Result(details, state=path)
 
 
 def _added(
@@ -74,7 +75,8 @@ def _added(
         _check_fit(state, old, terms, inputs[-1].label)
         terms = {name: [old[name], *tensors] for name, tensors in terms.items()}
         fixed = {name: seen | {index["fixed"].get(name)} for name, seen in fixed.items()}
-        fading = work.options.get("decay", weights.DECAY) ** len(inputs) if work.options.get("method") == "ema" else 1.0
+        assert isinstance(work.method, Cumulative)
+        fading = work.method.fading(len(inputs))
         formula = replace(formula, labels=[state.label, *formula.labels], weights=[fading, *formula.weights])
     if differing := [name for name, seen in fixed.items() if len(seen) > 1]:
         raise Error(f"{inputs[-1].label}: '{differing[0]}' is quantised and has changed; list it under 'copy'")

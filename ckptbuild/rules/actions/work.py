@@ -1,10 +1,12 @@
 """An action as plain data, so that another process can do it too."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptbuild.formats.description import Format
+from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.tensors import layout, pipeline
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -14,8 +16,8 @@ from ckptbuild.tensors.tensor import Tensor
 
 @dataclass(frozen=True)
 class Work(ABC):
-    options: Mapping[str, Any]
-    format: str  # of the output
+    options: Options
+    format: Format  # of the output
     keys: Sequence[Sequence[str]]  # where the weights are in each input
 
     @abstractmethod
@@ -25,8 +27,8 @@ class Work(ABC):
     @abstractmethod
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout: ...
 
-    def write(self, checkpoints: Sequence[Checkpoint], path: str) -> None:
-        layout.write(self.lay_out(checkpoints), path)
+    def write(self, checkpoints: Sequence[Checkpoint], path: str) -> dict[str, Any]:
+        return layout.write(self.lay_out(checkpoints), path)
 
     def digest(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> str:
         """An input's digest. After `write` it takes no more reading, since blocks are hashed as they pass."""

@@ -43,7 +43,6 @@ def describe(checkpoint: "Checkpoint", entry: Entry) -> Facts:
     trainer = next(trainer for trainer in TRAINERS if trainer.recognise(checkpoint, entry))
     return trainer.describe(checkpoint, entry)._replace(
         format=checkpoint.format,
-        written_as=checkpoint.written_as or checkpoint.format,
         suffix=checkpoint.suffix,
         weights=any(item.tensor.dtype.kind not in ("int", "bool") for item in checkpoint.weights().values()),
         trainer=trainer.name,

@@ -25,7 +25,6 @@ class Facts(NamedTuple):
     """What a checkpoint says about itself."""
 
     format: str = ""
-    written_as: str = ""  # the format of its average
     suffix: str = ""
     weights: bool = True  # whether it has any
     trainer: str = ""

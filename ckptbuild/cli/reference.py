@@ -1,0 +1,40 @@
+"""The reference of the manifest's keys, as Markdown."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckptbuild import formats, methods
+from ckptbuild.manifest import schema
+from ckptbuild.rules.options import kinds
+
+
+def page() -> str:
+    return "\n".join(_lines())
+
+
+def _lines() -> Iterator[str]:
+    yield from (
+        "# Reference",
+        "",
+        "These are all the keys of a manifest. `ckptbuild schema --markdown` prints this page.",
+    )
+    for name, kind in kinds().items():
+        yield from ("", f"## {kind.section.title()}", "", kind.options.__doc__ or "", "")
+        yield from ("| key | value | meaning |", "| --- | --- | --- |", *_rows(schema.keys(name)))
+        if kind.choice:
+            about = {name: one.__doc__ for name, one in methods.METHODS.items()} | {
+                f.name: f.about for f in formats.FORMATS
+            }
+            yield from ("", f"| `{kind.choice.key}` | what it gives |", "| --- | --- |")
+            yield from (f"| `{value}` | {(about[value] or '').splitlines()[0]} |" for value in kind.choice.kinds)
+
+
+def _rows(keys: Mapping[str, Any], outer: str = "") -> Iterator[str]:
+    for key, rule in keys.items():
+        types = rule.get("type", [])
+        values = [f"`{value}`" for value in rule.get("enum", ())] or [
+            schema.TYPES[t] for t in ([types] if isinstance(types, str) else types)
+        ]
+        meaning = rule["description"].replace("<", "&lt;").replace("|", "\\|").replace("$", "\\$")
+        yield f"| `{outer}{key}` | {', '.join(values)} | {meaning} |"
+        yield from _rows(rule.get("properties", {}), f"{outer}{key}.")

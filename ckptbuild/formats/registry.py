@@ -1,0 +1,82 @@
+"""Every format, in the order in which they are asked to recognise a path, and the keys that only some have."""
+
+from typing import Literal
+
+from ckptbuild.formats.description import FUNCTION, Converter, Flattening, Format, InChild, Sharding
+from ckptbuild.options import Options, Texts, option
+
+
+class NpzOptions(Options):
+    compress: bool = option("Deflate the arrays.", False)
+
+
+class BundleOptions(Options):
+    prefix: str = option("The name of the checkpoint inside the folder.", "model.ckpt", pattern=r"^[^/\\]+$")
+
+
+class TfjsOptions(Sharding):
+    quantize: Literal["uint8", "uint16", "float16"] | None = option("How floating weights are stored.")
+
+
+class SavedModelOptions(InChild):
+    model: str = option(
+        "The function that builds the model, as pkg.mod:fn or file.py:fn.", required=True, pattern=FUNCTION
+    )
+    gin: Texts = option("Gin files to parse first.", (), is_input=True)
+    bindings: Texts = option("Gin bindings, applied after the files.", ())
+    root: str = option("The model's name in the training checkpoint.", "model")
+
+
+FORMATS = [
+    Format(
+        "torch",
+        "pytorch",
+        (".pt", ".pth", ".bin"),
+        export=(Flattening,),
+        about="a flat state dict that loads with `weights_only=True`",
+    ),
+    Format(
+        "safetensors",
+        "safetensors",
+        (".safetensors",),
+        export=(Flattening, Sharding),
+        as_folder="huggingface",
+        about="a file; for an `output` without that suffix, a Hugging Face folder with its side files",
+    ),
+    Format("parts", "parts"),
+    Format("huggingface", "huggingface", holds_files=True, separate_files=True, structured=True),
+    Format(
+        "tf_checkpoint",
+        "tensorflow",
+        export=(Flattening, BundleOptions),
+        structured=True,
+        about="a folder; a TF2 input keeps its keys and a pruned object graph",
+    ),
+    Format(
+        "saved_model",
+        "savedmodel",
+        export=(SavedModelOptions,),
+        about="a SavedModel, from your model's code",
+        converter=Converter("saved_model", "tf_checkpoint", "TensorFlow checkpoint"),
+    ),
+    Format("npz", "npz", (".npz",), export=(Flattening, NpzOptions), about="a NumPy archive"),
+    Format("npy", "npy", (".npy",), export=(Flattening,), about="a pickled dict of arrays, as tensorpack wrote it"),
+    Format(
+        "tfjs",
+        "tfjs",
+        export=(Flattening, TfjsOptions),
+        averaged_as="safetensors",
+        about="a folder with `weights_manifest.json` and shards",
+    ),
+    Format(
+        "tfjs_model",
+        export=(TfjsOptions, InChild),
+        about="a TF.js graph model, from a SavedModel",
+        converter=Converter("tfjs_model", "saved_model", "SavedModel"),
+    ),
+    Format("keras", "keras", own_suffixes=(".weights.h5", ".h5", ".keras")),
+    Format("orbax", "orbax", averaged_as="safetensors"),
+    Format("torch_distributed", "distributed", averaged_as="safetensors"),
+    Format("running_sum", "running_sum", averaged_as="safetensors"),
+    Format("unusable", "unusable"),
+]

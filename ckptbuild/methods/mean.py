@@ -1,0 +1,7 @@
+from ckptbuild.methods.base import Cumulative
+
+
+class Mean(Cumulative):
+    """Every input has the weight 1."""
+
+    ordered = False

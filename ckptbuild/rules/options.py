@@ -1,0 +1,114 @@
+"""The keys of sources and targets. Those of methods and formats are declared beside them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from ckptbuild import formats, methods
+from ckptbuild.formats.description import Weights
+from ckptbuild.options import Choice, Option, Options, Texts, option
+from ckptbuild.runs.select import Selection
+
+
+class SourceOptions(Options):
+    """A path or a list of paths, or a mapping with 'path' and further keys."""
+
+    path: Texts = option(
+        "A file, a folder, a glob, a TensorFlow prefix or a URL, or a list of them.",
+        required=True,
+        minLength=1,
+        minItems=1,
+    )
+    key: Texts = Weights.fields["key"]  # type: ignore[assignment]
+    step: str = option(
+        "Where a checkpoint's step is: a regex with one group for its path, or the dotted path of a stored value.",
+        "",
+    )
+    metrics: Texts = option(
+        "Where the scores are: CSV or JSON Lines files, TensorBoard folders, globs, or targets that write them.", ()
+    )
+
+
+class TargetOptions(Options):
+    output: str = option(
+        "The one file or folder to write. Default: build/<name>, plus the format's suffix.", "", minLength=1
+    )
+    needs: Texts = option("Further inputs: names of sources or targets, paths, or globs.", (), is_input=True)
+    matrix: Mapping[str, Sequence[Any]] = option(
+        "Lists of values. The target is built once for each combination, as name@value.",
+        {},
+        minProperties=1,
+        additionalProperties={"type": "array", "minItems": 1, "items": {"type": ["string", "number", "boolean"]}},
+    )
+
+
+class StreamingOptions(TargetOptions, Selection):
+    from_: Texts = option("A source or another target, or a list of them, by name.", (), required=True, minItems=1)
+    nonfinite: Literal["error", "allow"] = option(
+        "What a NaN in a weight does, or an infinity that the inputs do not all share.", "error"
+    )
+
+
+class AverageOptions(StreamingOptions, Weights):
+    """Checkpoints combined into one, which has the format and the structure of the newest."""
+
+    method: str = option("How the inputs are combined.", methods.DEFAULT)
+    optimizer: Literal["keep", "drop", "average"] = option(
+        "Keep the newest's optimizer state, drop it, or average it.", "keep", reads=1
+    )
+    copy: Texts = option(
+        "Regexes for weights to take from the newest input, such as BatchNorm statistics.", (), reads=0, format="regex"
+    )
+    unrelated: Literal["error", "allow"] = option(
+        "What to do with inputs of different runs that share no initial weights or base model.", "error"
+    )
+    device: str = option(
+        "Where to compute: cpu, cuda, cuda:N or auto. The bytes are the same.",
+        "cpu",
+        in_recipe=False,
+        pattern="^(cpu|auto|cuda(:[0-9]+)?)$",
+    )
+
+    def chosen_method(self) -> methods.Method:
+        return self.view(methods.METHODS[self.method])
+
+
+class ExportOptions(StreamingOptions):
+    """Weights alone, for a consumer that has no trainer."""
+
+    format: str = option("What to write. Default: the format that the output's suffix names.", "", reads=5)
+
+
+class CommandOptions(TargetOptions):
+    """A shell command that writes an output."""
+
+    run: str = option(
+        "A shell command. ${output} is the path to write, and ${NAME} is another target's output.",
+        required=True,
+        script="output",
+        minLength=1,
+    )
+    cache: bool = option("False keeps it out of the shared cache, for a command with effects, such as an upload.", True)
+
+
+class Kind(NamedTuple):
+    """A section of the manifest."""
+
+    section: str
+    options: type[Options]
+    choice: Choice | None
+    fields: dict[str, Option]  # its own, and those of every choice
+
+
+@cache
+def kinds() -> dict[str, Kind]:
+    every: dict[str, tuple[type[Options], Choice | None]] = {
+        "source": (SourceOptions, None),
+        "average": (AverageOptions, Choice("method", {name: [kind] for name, kind in methods.METHODS.items()})),
+        "export": (ExportOptions, Choice("format", {one.name: one.export for one in formats.FORMATS if one.export})),
+        "command": (CommandOptions, None),
+    }
+    return {
+        name: Kind(f"{name}s", options, choice, options.fields | (choice.fields() if choice else {}) | options.fields)
+        for name, (options, choice) in every.items()
+    }
