@@ -14,8 +14,10 @@ from trainer_runs import assert_equal, mean_of, tiny_model
 
 from ckptbuild import formats, progress
 from ckptbuild.errors import BadFile, Error, Unfinished
+from ckptbuild.formats.description import Flattening
 from ckptbuild.rules.actions.averaging import Averaging
 from ckptbuild.rules.actions.exporting import Exporting
+from ckptbuild.rules.options import AverageOptions
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import names
 
@@ -40,13 +42,13 @@ def read(path):
 
 def average(folders, output, key=(), *, one_run=True, **options):
     with (job := progress.Progress()).active():
-        work = Averaging({"device": "cpu", **options}, "parts", [key] * len(folders), one_run)
+        work = Averaging(AverageOptions(options), formats.named("parts"), [key] * len(folders), one_run)
         work.write([read(folder) for folder in folders], str(output))
     return job
 
 
 def export(folder, output, written_as, key=(), **options):
-    Exporting(options, written_as, [key]).write([read(folder)], str(output))
+    Exporting(Flattening(options), formats.named(written_as), [key]).write([read(folder)], str(output))
 
 
 def tree(folder):

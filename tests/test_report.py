@@ -192,10 +192,11 @@ def test_names_stay_text(project, page):
     for index, text in enumerate(AWKWARD):
         weights = {tensor: np.float32([index, 0.3, 1])}
         save_file(weights, project.path(f"run/step-{index} {text.replace('.', ' ')}.safetensors"), {metric: str(index)})
+    source = {"path": "run", "step": r"step-(\d+)"}
     best = {"count": len(AWKWARD), "metric": metric, "mode": "min"}
     averages = {"mean": {"from": "run", "best": best, "matrix": {"n": AWKWARD[:1]}}}
     exports = {"web": {"from": "mean", "format": "tfjs", "quantize": "uint8"}}
-    project.manifest(json.dumps({"sources": {"run": "run"}, "averages": averages, "exports": exports}))
+    project.manifest(json.dumps({"sources": {"run": source}, "averages": averages, "exports": exports}))
     project.build()
     show(project, page)
     assert page.locator("script, img, b, a, [onerror]").count() == 0

@@ -203,7 +203,7 @@ def test_random_damage_behind_good_checksums_is_never_a_crash(project, target):
         try:
             checkpoint = formats.read(Entry(str(prefix)))
             read_through(item.tensor for item in checkpoint.items.values())
-            formats.layout("tf_checkpoint", checkpoint.without_optimizer(), {})
+            formats.layout("tf_checkpoint", checkpoint.without_optimizer())
         except BadFile:
             refused += 1
     assert refused > 15

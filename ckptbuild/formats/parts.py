@@ -22,7 +22,7 @@ from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import names
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
-from ckptbuild.tensors.layout import FileLayout, Layout, LayoutItem, ShardedLayout
+from ckptbuild.tensors.layout import FileLayout, Finding, Layout, LayoutItem, ShardedLayout
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor
 

@@ -51,7 +51,7 @@ def use(checkpoint, entry):
     for name, kept in ((own, checkpoint), (own, checkpoint.without_optimizer()), ("npz", checkpoint)):
         durable.remove("output")
         with suppress(Error):
-            layout.write(formats.layout(name, kept, {}), at("output").path)
+            layout.write(formats.layout(name, kept), at("output").path)
 
 
 def checkpoint(name="input", opened=None, wrap=lambda data: data):
