@@ -6,9 +6,20 @@ from typing import Any
 
 
 class Error(Exception):
-    """A failure that the user can act on."""
+    """A failure that the user can act on: `Error(place, fact, remedy)`, or `Error(fact, remedy)` within a target."""
 
     exit_code = 1
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*map(str, parts))
+        self.place, self.fact, self.remedy = (*[""] * (len(parts) < 3), *self.args, "", "")[:3]
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, [self.problem, self.remedy]))
+
+    @property
+    def problem(self) -> str:
+        return f"{self.place}: {self.fact}" if self.place else str(self.fact)
 
 
 class UsageError(Error):
@@ -32,19 +43,12 @@ class TooFew(Error):
 class NoCheckpoints(TooFew):
     """A source with no checkpoint at all."""
 
-    @property
-    def fact(self) -> str:
-        return str(self).partition(";")[0]
-
 
 class InputChanged(Error):
     """An input that changed or vanished while it was being read."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
-
-    def __str__(self) -> str:
-        return f"{self.args[0]}: changed or vanished while it was being read; build again once it is written"
+    def __init__(self, place: str, *_: str) -> None:
+        super().__init__(place, "changed or vanished while it was being read", "build again once it is written")
 
 
 class Cancelled(Exception):
@@ -56,7 +60,7 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise Error(f"this needs {error.name}; in ckptbuild's folder, run: pip install '.[{extra}]'") from error
+        raise Error(f"this needs {error.name}", f"in ckptbuild's folder, run: pip install '.[{extra}]'") from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -17,8 +17,8 @@ _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 class BadOption(UsageError):
     """A key that makes no sense as given. The manifest adds the place."""
 
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, key: str, fact: str, remedy: str = "") -> None:
+        super().__init__(fact, remedy)
         self.key = key
 
 
@@ -28,6 +28,7 @@ class Option(NamedTuple):
     required: bool = False
     in_recipe: bool = True  # False if it says where the work is done, and not what it is
     is_input: bool = False  # its values are paths to read, or the names of sources and targets
+    names_checkpoints: bool = False  # its values are sources or targets, or paths that stand for sources
     reads: int | None = None  # if it changes which tensors are read: its place in the cache's keys, which is for ever
     script: str = ""  # for a shell command: the name by which it refers to its own path
     convert: Callable[[Any], Any] | None = None

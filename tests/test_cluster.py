@@ -63,7 +63,10 @@ def before_writing(client):
         from ckptbuild.tensors import layout
 
         write = vars(layout).setdefault("original", layout.write)
-        layout.write = lambda files, path: (hook(files), write(files, path))[1]
+        layout.write = lambda files, path: (
+            hook([file for file in files if hasattr(file, "parts")]),
+            write(files, path),
+        )[1]
 
     client.wait_for_workers(2)
     yield lambda hook: client.run(install, hook)

@@ -19,7 +19,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{self.prog}: {message}; see '{self.prog} --help'")
+        raise UsageError(self.prog, message, f"see '{self.prog} --help'")
 
 
 def _checked(name: str, convert: Callable[[str], Any], valid: Callable[[Any], object]) -> Callable[[str], Any]:

@@ -88,6 +88,6 @@ def _value(key: str, rule: dict[str, Any], typed: Any) -> Any:
             name, equals, inner = pair.rpartition("=")
             if not equals:
                 form = ",".join(f"{field}=..." for field in rule.get("properties", ["REGEX"]))
-                raise UsageError(f"--{key}: '{pair}' has no '='; write --{key} {form}")
+                raise UsageError(f"--{key}: '{pair}' has no '='", f"write --{key} {form}")
             value[name] = scalar(inner) if "properties" in rule else inner
     return value

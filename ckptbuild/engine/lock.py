@@ -70,7 +70,7 @@ class Lock:
             with open(entry.path, "rb") as file:
                 stored = json.load(file)
             if stored["version"] != VERSION:
-                raise UsageError(f"{entry}: its format version is {stored['version']}; upgrade ckptbuild")
+                raise UsageError(entry, f"its format version is {stored['version']}", "upgrade ckptbuild")
             self.targets, self.former = stored["targets"], dict(stored.get("former", {}))
             self.retired = dict(stored.get("retired", {}))
             for record in (*self.targets.values(), *self.retired.values()):
@@ -81,7 +81,7 @@ class Lock:
                 check({"output": output, "digest": digest}, ())
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
-                f"{entry}: not a valid lock file ({error}); if a merge left it so, take either side and build again"
+                entry, f"not a valid lock file ({error})", "if a merge left it so, take either side and build again"
             ) from error
 
     def set(self, name: str, record: Record | None) -> None:

@@ -88,7 +88,7 @@ def publish(
     """`verdict` is about what lies at the output now."""
     path = output.path
     if verdict is Verdict.FOREIGN and not overwrite:
-        raise Error(f"{output} {verdict.value}; move it away, or pass --overwrite")
+        raise Error(f"{output} {verdict.value}", "move it away, or pass --overwrite")
     workspace.claim(path, record)
     commit_state(state, output)  # first, since an output can be made from its sum
     if workspace.content(path) == sealed.digest and trees.modes(path) == trees.modes(sealed.path):

@@ -51,7 +51,7 @@ class Retention:
             if lost and target.rank(old.record):
                 return Keep("the trainer has deleted some of its inputs, and too few remain", old.record)
             if lost and isinstance(error, NoCheckpoints):
-                return Keep(f"its checkpoints are gone ({error.fact})", old.record)
+                return Keep(f"its checkpoints are gone ({error.problem})", old.record)
         return None
 
     def rather_than(self, target: Target, new: Record) -> Keep | None:

@@ -61,9 +61,9 @@ def translating(place: object) -> Iterator[None]:
     try:
         yield
     except limits.Exceeded as error:
-        raise BadFile(f"{place}: {error}; if it is not damaged, save it in smaller parts") from error
+        raise BadFile(place, error, "if it is not damaged, save it in smaller parts") from error
     except _DAMAGE as error:
-        raise BadFile(f"{place}: damaged ({str(error)[:200]}); restore it from a copy, or leave it out") from error
+        raise BadFile(place, f"damaged ({str(error)[:200]})", "restore it from a copy, or leave it out") from error
 
 
 def identify(entry: Entry) -> str:
@@ -110,6 +110,6 @@ def layout(name: str, checkpoint: "Checkpoint", options: Options | None = None) 
 
     # TensorFlow allows any bytes in a name, and JSON and pickles allow half a character.
     if checkpoint.format != name and (odd := [key for key in checkpoint.items if _SURROGATE.search(key)]):
-        raise Error(f"{checkpoint.label}: the name {odd[0]!a} is not Unicode text; change it with 'rename'")
+        raise Error(checkpoint.label, f"the name {odd[0]!a} is not Unicode text", "change it with 'rename'")
     own = checkpoint if checkpoint.format == name else replace(checkpoint, native=None)
     return named(name).code.layout(own, options or Options())

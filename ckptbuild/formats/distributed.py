@@ -50,12 +50,12 @@ def read(entry: Entry) -> Checkpoint:
 def _metadata(entry: Entry) -> Any:
     if not (entry / _METADATA).exists():
         if (entry / f"__0{_METADATA}").exists():
-            raise BadFile(f"{entry}: each rank saved on its own; load it, and save it again with use_collectives=True")
-        raise Unfinished(f"{entry}: it has no {_METADATA}, which is written last; wait for that, or leave it out")
+            raise BadFile(entry, "each rank saved on its own", "load it, and save it again with use_collectives=True")
+        raise Unfinished(entry, f"it has no {_METADATA}, which is written last", "wait for that, or leave it out")
     try:
         return pickles.load((entry / _METADATA).read(), scale=limits.DISTRIBUTED).value.state
     except EOFError as error:
-        raise Unfinished(f"{entry / _METADATA}: truncated: {error}; copy it again, or leave it out") from error
+        raise Unfinished(entry / _METADATA, f"truncated: {error}", "copy it again, or leave it out") from error
 
 
 def _size(size: Any) -> Shape:
@@ -70,15 +70,16 @@ def _blobs(entry: Entry, places: dict[Any, Any]) -> dict[tuple[str, Shape | None
     sampled = False  # one tensor shows the form of all
     for index, place in ((index.state, place.state) for index, place in places.items()):
         if place.get("transform_descriptors"):
-            raise BadFile(f"{entry}: an extension has compressed or encrypted it; load it, and save it without that")
+            raise BadFile(entry, "an extension has compressed or encrypted it", "load it, and save it without that")
         corner = None if index.get("offset") is None else _size(index["offset"])
         file = files[place["relative_path"]]
         if corner is not None and not sampled:
             sampled = True
             if safetensors.recognise(entry, file.read(place["offset"], min(16, file.size - place["offset"]))):
                 raise BadFile(
-                    f"{entry}: a torch.distributed.checkpoint in its safetensors form, which ckptbuild does not read; "
-                    "save it with FileSystemWriter's default serialization_format"
+                    entry,
+                    "a torch.distributed.checkpoint in its safetensors form, which ckptbuild does not read",
+                    "save it with FileSystemWriter's default serialization_format",
                 )
         blobs[index["fqn"], corner] = Window(file, place["offset"], place["length"])
     return blobs
@@ -105,7 +106,7 @@ def _tensor(entry: Entry, key: str, fields: dict[str, Any], blobs: dict[tuple[st
     properties = fields["properties"].state
     kind = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
     if kind not in DTYPES:
-        raise BadFile(f"{entry}: '{key}' has the type {kind}, which ckptbuild does not read")
+        raise BadFile(entry, f"'{key}' has the type {kind}, which ckptbuild does not read", "")
     dtype, shape = DTYPES[kind], _size(fields["size"])
     boxes = sorted((_size(chunk.state["offsets"]), _size(chunk.state["sizes"])) for chunk in fields["chunks"])
     pieces = [Piece(corner, _Chunk(dtype, sizes, blobs[key, corner], key)) for corner, sizes in boxes if all(sizes)]

@@ -44,7 +44,7 @@ def storable(name: str, tensor: Tensor, casts: Casts) -> Tensor:
         progress.notice(f"NumPy has no {tensor.dtype.name}, so those tensors are widened to {wider}")
         return casts.of(name, [tensor], DTYPES[wider])
     if tensor.dtype not in CODES:
-        raise Error(f"NumPy cannot hold '{name}' ({tensor.dtype.name}); leave it out with 'exclude'")
+        raise Error(f"NumPy cannot hold '{name}' ({tensor.dtype.name})", "leave it out with 'exclude'")
     return tensor
 
 

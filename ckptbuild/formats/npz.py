@@ -122,7 +122,7 @@ def layout(checkpoint: Checkpoint, options: Options) -> Layout:
             members.append((native.carried[name], [item.tensor]))
             continue
         if "\0" in name or len(f"{name}.npy".encode()) > 0xFFFF:
-            raise Error(f"npz cannot hold the name {name[:80]!r}; change it with 'rename'")
+            raise Error(f"npz cannot hold the name {name[:80]!r}", "change it with 'rename'")
         untyped = name in bfloat16 and item.tensor.dtype == BFLOAT16
         tensor = item.tensor if untyped else npy.storable(name, item.tensor, casts)
         code = "V2" if untyped else npy.CODES[tensor.dtype]

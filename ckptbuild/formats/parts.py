@@ -57,7 +57,7 @@ def read(entry: Entry) -> Checkpoint:
     tree = _FolderContents()
     tree.gather(entry, "")
     if not any(checkpoint.weights() for checkpoint, _ in tree.found.values()):
-        raise BadFile(f"{entry}: this folder holds no checkpoint; check the path")
+        raise BadFile(entry, "this folder holds no checkpoint", "check the path")
     components = [
         Component(place, name, *tree.found[place]) for place, name in zip(tree.found, _names(tree.found), strict=True)
     ]
@@ -149,14 +149,14 @@ def _check_begun(entry: Entry, *, in_pipeline: bool) -> None:
         if entry.name.endswith(".safetensors") or (
             file.size < 128 and b"PK\3\4".startswith(file.read(0, min(file.size, 4)))
         ):
-            raise Unfinished(f"{entry}: truncated: it is all but empty; copy it again, or leave it out")
+            raise Unfinished(entry, "truncated: it is all but empty", "copy it again, or leave it out")
     inside = [name for name in entry.names() if not side_files.is_clutter(name)]
     if converted := [name for name in inside if in_pipeline and side_files.CONVERTED.fullmatch(name)]:
-        raise BadFile(f"{entry}: its weights are only in {converted[0]}; use the pipeline that it was converted from")
+        raise BadFile(entry, f"its weights are only in {converted[0]}", "use the pipeline that it was converted from")
     if "config.json" in inside and set(inside) <= {"config.json", "generation_config.json"}:
         config = (entry / "config.json").json()
         if isinstance(config, dict) and (side_files.is_diffusers(config) or "architectures" in config):
-            raise Unfinished(f"{entry}: it has a config but no weights; copy it again, or leave it out")
+            raise Unfinished(entry, "it has a config but no weights", "copy it again, or leave it out")
 
 
 def _has_weights(checkpoint: Checkpoint, name: str) -> bool:

@@ -32,16 +32,16 @@ def recognise(entry: Entry, head: bytes) -> bool:
 def index_of(entry: Entry) -> dict[str, Any]:
     file = entry.open() if entry.is_file() else None
     if file is None or file.read(0, min(file.size, len(HEADING))) != HEADING:
-        raise Error(f"{entry} is there already, and is no running sum of ckptbuild's; move it away")
+        raise Error(f"{entry} is there already, and is no running sum of ckptbuild's", "move it away")
     trailer = file.read(file.size - _TRAILER, _TRAILER)
     size = int.from_bytes(trailer[32:], "little")
     text = file.read(file.size - _TRAILER - size, size) if size < file.size - _TRAILER else b""
     if digests.of_bytes(text).encode() != trailer[:32]:
-        raise BadFile(f"{entry}: damaged; restore it from a copy, or move it away and pass -B to start over")
+        raise BadFile(entry, "damaged", "restore it from a copy, or move it away and pass -B to start over")
     with formats.translating(entry):
         index: dict[str, Any] = json.loads(text)
         if index["version"] != VERSION:
-            raise BadFile(f"{entry}: its format version is {index['version']}; upgrade ckptbuild")
+            raise BadFile(entry, f"its format version is {index['version']}", "upgrade ckptbuild")
         lock.check(index, ("terms", "sources", "inputs", "sums"))
         for row in index["inputs"]:
             lock.check(row, ("step",))

@@ -53,7 +53,7 @@ def read(entry: Entry) -> Checkpoint:
     end = 0
     for name, fields in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
         if fields["dtype"] not in _NAMES:
-            raise BadFile(f"{entry}: '{name}' has the type {fields['dtype']}, which ckptbuild does not read")
+            raise BadFile(entry, f"'{name}' has the type {fields['dtype']}, which ckptbuild does not read", "")
         tensor = tensors[name] = Stored(DTYPES[_NAMES[fields["dtype"]]], as_shape(fields["shape"]), file, start + end)
         if fields["data_offsets"] != [end, end + tensor.nbytes]:
             raise ValueError(f"the offsets of '{name}' do not fit its shape and its neighbours")
@@ -77,9 +77,10 @@ def _refuse_shard(entry: Entry, corners: dict[str, Any]) -> None:
     listed = index.is_file() and entry.name in index.json()["weight_map"].values()
     if not listed or any(any(corner["saved_offsets"]) for corner in corners.values()):
         raise BadFile(
-            f"{entry}: one shard of a torch.distributed.checkpoint in its safetensors form, not the model; "
+            entry,
+            "one shard of a torch.distributed.checkpoint in its safetensors form, not the model",
             "save it with HuggingFaceStorageWriter(enable_consolidation=True), or join the shards with "
-            "torch.distributed.checkpoint._consolidate_hf_safetensors.consolidate_safetensors_files"
+            "torch.distributed.checkpoint._consolidate_hf_safetensors.consolidate_safetensors_files",
         )
 
 
@@ -97,7 +98,7 @@ def parts(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = No
     end = 0
     for name, tensor in ordered:
         if tensor.dtype.name not in _CODES or name == _METADATA:
-            raise Error(f"safetensors cannot hold '{name}' ({tensor.dtype.name}); leave it out with 'exclude'")
+            raise Error(f"safetensors cannot hold '{name}' ({tensor.dtype.name})", "leave it out with 'exclude'")
         span = [end, end + tensor.nbytes]
         header[name] = {"dtype": _CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
         end += tensor.nbytes

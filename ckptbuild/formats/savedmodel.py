@@ -28,7 +28,7 @@ def read(entry: Entry) -> Checkpoint:
     if not any((entry / name).is_file() for name in _PROGRAMS[1:]):
         _check_program(entry / _PROGRAMS[0])
     if not (entry / "variables").names():
-        raise BadFile(f"{entry}: this SavedModel has no variables; use one that was not frozen, or copy it again")
+        raise BadFile(entry, "this SavedModel has no variables", "use one that was not frozen, or copy it again")
     files: dict[str, Entry] = {}
     for name in _CARRIED:
         part = entry / name
@@ -46,22 +46,24 @@ def _check_program(program: Entry) -> None:
     except (ValueError, IndexError):
         whole = False
     if not whole:
-        raise Unfinished(f"{program}: truncated or damaged; copy it again, or leave it out")
+        raise Unfinished(program, "truncated or damaged", "copy it again, or leave it out")
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     if checkpoint.native is None:
-        raise Error(f"{checkpoint.label}: a SavedModel needs the model's code; name it with 'model'")
+        raise Error(checkpoint.label, "a SavedModel needs the model's code", "name it with 'model'")
     for key, dtype in checkpoint.native.dtypes.items():
         if key not in checkpoint.items:
             raise Error(
-                f"{checkpoint.label}: a SavedModel does not load without '{key}'; remove 'optimizer: drop', "
-                "or export the weights to another format"
+                checkpoint.label,
+                f"a SavedModel does not load without '{key}'",
+                "remove 'optimizer: drop', or export the weights to another format",
             )
         if checkpoint.items[key].tensor.dtype != dtype:
             raise Error(
-                f"{checkpoint.label}: a SavedModel loads '{checkpoint.items[key].name}' only as {dtype.name}; "
-                "remove 'dtype', or export the weights to another format"
+                checkpoint.label,
+                f"a SavedModel loads '{checkpoint.items[key].name}' only as {dtype.name}",
+                "remove 'dtype', or export the weights to another format",
             )
     # The program refers to the nodes of the object graph by number, so that is never pruned.
     variables = tensorflow.bundle_files(replace(checkpoint, has_optimizer=True), _VARIABLES)

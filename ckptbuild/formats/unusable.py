@@ -104,9 +104,9 @@ def recognise(entry: Entry, head: bytes) -> bool:
 def read(entry: Entry) -> NoReturn:
     """Say what it is. This also serves for a file that no format recognises."""
     if not entry.exists():
-        raise BadFile(f"{entry}: no such file or folder; check the path")
+        raise BadFile(entry, "no such file or folder", "check the path")
     if entry.is_folder():
-        raise BadFile(f"{entry}: a Core ML model, which ckptbuild does not read; {_ORIGINAL}")
+        raise BadFile(entry, "a Core ML model, which ckptbuild does not read", _ORIGINAL)
     file = entry.open()
     size = min(file.size, _END)
     start = file.read(0, size)
@@ -114,6 +114,6 @@ def read(entry: Entry) -> NoReturn:
     for kind in _starting_as(start[:HEAD]):
         if re.search(kind.mark, sample):
             unread = "" if kind.start == _POINTER else ", which ckptbuild does not read"
-            raise BadFile(f"{entry}: {kind.name}{unread}; {kind.remedy}")
+            raise BadFile(entry, f"{kind.name}{unread}", kind.remedy)
     look = next(look for pattern, look in _LOOKS if re.match(pattern, start))
-    raise BadFile(f"{entry}: not a checkpoint: {look}")
+    raise BadFile(entry, f"not a checkpoint: {look}", "")

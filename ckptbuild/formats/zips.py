@@ -72,13 +72,13 @@ class Archive:
         try:
             yield
         except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError, OverflowError) as error:
-            raise kind(f"{self.file.label}: {fact} ({error}); copy it again, or leave it out") from error
+            raise kind(self.file.label, f"{fact} ({error})", "copy it again, or leave it out") from error
 
     def tensor(self, name: str, dtype: DType, shape: Shape, skip: int = 0) -> FileTensor:
         """A member as a tensor, checked against its CRC. The first `skip` bytes are a header to pass over."""
         info = self.members[name]
         if info.flag_bits & 1 or info.compress_type not in (0, 8):
-            raise BadFile(f"{self.file.label}: '{name}' is encrypted, or compressed other than by deflate; zip it anew")
+            raise BadFile(self.file.label, f"'{name}' is encrypted, or compressed other than by deflate", "zip it anew")
         self.file.check(info.header_offset, _LOCAL.size + info.compress_size)
         if info.file_size > info.compress_size * (limits.EXPANSION if info.compress_type else 1):
             raise ValueError(f"'{name}' claims to hold more than its stored bytes can")

@@ -65,26 +65,28 @@ class Document:
         self.value: Any = None
         if pasted := re.search(r"^ *\u00a0|^ *[\w.-]+:\u00a0", text, re.MULTILINE):
             line = text.count("\n", 0, pasted.end()) + 1
-            raise UsageError(f"{label}:{line}: it has a no-break space, as text from a web page may; type a plain one")
+            raise UsageError(
+                f"{label}:{line}", "it has a no-break space, as text from a web page may", "type a plain one"
+            )
         try:
             events = iter(yaml.parse(text, _LOADER))
             for count, start in enumerate(event for event in events if isinstance(event, yaml.DocumentStartEvent)):
                 if count:
-                    raise self._at(start, "a second YAML document starts here; remove the '---'")
+                    raise self._at(start, "a second YAML document starts here", "remove the '---'")
                 self.value = self._node(next(events), events, ())
         except yaml.MarkedYAMLError as error:
             raise self._syntax(error) from error
         except yaml.YAMLError as error:
-            raise UsageError(f"{label}: it holds a control character, which YAML does not allow; remove it") from error
+            raise UsageError(label, "it holds a control character, which YAML does not allow", "remove it") from error
 
-    def error(self, path: Path, message: str) -> UsageError:
+    def error(self, path: Path, fact: str, remedy: str = "") -> UsageError:
         """A mistake at a value, or at the nearest one around it that has a line."""
         line = next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
         owner = ".".join(map(str, path[:2]))
-        return UsageError(f"{self.label}:{line}: {owner + ': ' if owner else ''}{message}")
+        return UsageError(f"{self.label}:{line}{': ' + owner if owner else ''}", fact, remedy)
 
-    def _at(self, event: Any, message: str) -> UsageError:
-        return UsageError(f"{self.label}:{_line(event)}: {message}")
+    def _at(self, event: Any, fact: str, remedy: str = "") -> UsageError:
+        return UsageError(f"{self.label}:{_line(event)}", fact, remedy)
 
     def _syntax(self, error: Any) -> UsageError:
         number = min(error.problem_mark.line, len(self._text) - 1)
@@ -99,7 +101,7 @@ class Document:
             remedy = "put a value that has backslashes in single quotes"
         else:
             remedy = "check the indentation and the brackets, and quote a value that holds ': '"
-        return UsageError(f"{self.label}:{number + 1}: not valid YAML ({error.problem}); {remedy}")
+        return UsageError(f"{self.label}:{number + 1}", f"not valid YAML ({error.problem})", remedy)
 
     def _node(self, event: Any, events: Iterator[Any], path: Path) -> Any:
         before = self._nodes
@@ -109,16 +111,18 @@ class Document:
             raise self._at(event, f"nested over {limits.NESTING} deep, which is the limit")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._at(event, f"there is no anchor '{event.anchor}'; quote a value that starts with *")
+                raise self._at(event, f"there is no anchor '{event.anchor}'", "quote a value that starts with *")
             value, size = self._anchors[event.anchor]
             self._nodes += size
         elif event.tag not in (None, "tag:yaml.org,2002:str"):
-            raise self._at(event, f"'{event.tag}' is a YAML tag; quote a value that starts with !")
+            raise self._at(event, f"'{event.tag}' is a YAML tag", "quote a value that starts with !")
         elif isinstance(event, yaml.ScalarEvent):
             if "\0" in event.value:
-                raise self._at(event, "\\0 is a NUL character here; put a value that has backslashes in single quotes")
+                raise self._at(
+                    event, "\\0 is a NUL character here", "put a value that has backslashes in single quotes"
+                )
             if not event.style and event.value.startswith(("\u201c", "\u2018")):
-                raise self._at(event, f"{event.value} has curly quotes; type plain ones")
+                raise self._at(event, f"{event.value} has curly quotes", "type plain ones")
             value = event.value if event.style or event.tag else scalar(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
@@ -137,11 +141,11 @@ class Document:
         own: dict[str, Any] = {}
         while not isinstance(event := next(events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
-                raise self._at(event, "a key must be plain text; quote a value that starts with {, [ or *")
+                raise self._at(event, "a key must be plain text", "quote a value that starts with {, [ or *")
             key = event.value
             self._nodes += _weight(event) - 1
             if key in own:
-                raise self._at(event, f"the key '{key}' is repeated from line {self.lines[*path, key]}; remove one")
+                raise self._at(event, f"the key '{key}' is repeated from line {self.lines[*path, key]}", "remove one")
             self.lines[*path, key] = _line(event)
             own[key] = self._node(next(events), events, (*path, key))
         merged = own.pop("<<", [])

@@ -45,7 +45,7 @@ def expand(document: Document, overrides: Mapping[str, Any]) -> Expansion:
         schema.validate(document, [((), "", outline)])
     declared = top.get("vars") or {}
     for name in overrides.keys() - declared.keys():
-        raise UsageError(f"--set {name}: {document.label} has no such variable; {suggest(name, declared)}")
+        raise UsageError(f"--set {name}: {document.label} has no such variable", suggest(name, declared))
     _check_names(document, top)
     real, masking = (Variables(document, {**declared, **overrides}, masking=mask) for mask in (False, True))
 
@@ -69,7 +69,7 @@ def expand(document: Document, overrides: Mapping[str, Any]) -> Expansion:
         options = _fill(real, kind, value, path, local, names)
         masked = _fill(masking, kind, value, path, local, names) if real.environment else options
         if full_name in result:
-            raise document.error((*path, "matrix"), f"its matrix gives {full_name} twice; remove the repeated value")
+            raise document.error((*path, "matrix"), f"its matrix gives {full_name} twice", "remove the repeated value")
         result[full_name] = Declared(
             path, kind, environment.paired(options, masked) if real.environment else options, masked, real.environment
         )
@@ -83,7 +83,7 @@ def _check_names(document: Document, top: dict[str, Any]) -> None:
             if not re.fullmatch(r"\w[\w.-]*", name):
                 schema.validate(document, [((section, name), "name", name)])
             if owners.setdefault(name, section) != section:
-                raise document.error((section, name), f"the name '{name}' is also in {owners[name]}; rename one")
+                raise document.error((section, name), f"the name '{name}' is also in {owners[name]}", "rename one")
 
 
 def _cases(
@@ -97,7 +97,7 @@ def _cases(
     variables.environment = {}
     matrix = variables.fill(value["matrix"], place, {})
     if variables.environment:
-        raise document.error(place, "a matrix's values go into the lock, so none may come from ${env...}; use --set")
+        raise document.error(place, "a matrix's values go into the lock, so none may come from ${env...}", "use --set")
     axes = list(matrix.values()) if isinstance(matrix, dict) else []
     if not axes or not all(type(a) is list and a and all(isinstance(v, str | int | float) for v in a) for a in axes):
         schema.validate(document, [(place, "matrix", matrix)])

@@ -34,7 +34,7 @@ class Manifest(Project):
         """The targets that these names stand for; all of them for none."""
         for name in names:
             if name not in self.groups:
-                raise UsageError(f"there is no target '{name}'; {suggest(name, self.groups)}")
+                raise UsageError(f"there is no target '{name}'", suggest(name, self.groups))
         return [target for name in names for target in self.groups[name]] if names else list(self.targets)
 
     def remember(self) -> None:
@@ -52,19 +52,19 @@ def load(path: str, overrides: Mapping[str, Any]) -> Manifest:
             text = file.read(limits.MANIFEST_BYTES + 1)
     except OSError as error:
         raise UsageError(
-            f"{path}: {error.strerror}; name a manifest with -f, or write one with 'ckptbuild init RUN'"
+            path, error.strerror, "name a manifest with -f, or write one with 'ckptbuild init RUN'"
         ) from error
     except UnicodeError as error:
-        raise UsageError(f"{path}: not UTF-8 text; save it again as UTF-8") from error
+        raise UsageError(path, "not UTF-8 text", "save it again as UTF-8") from error
     if len(text) > limits.MANIFEST_BYTES:
-        raise UsageError(f"{path}: over {limits.MANIFEST_BYTES:,} characters, which is the limit for a manifest")
+        raise UsageError(path, f"over {limits.MANIFEST_BYTES:,} characters, which is the limit for a manifest", "")
     try:
         return _validated(Document(path, text), overrides, home, os.path.join(root, name))
     except RecursionError:
-        raise UsageError(f"{path}: aliases or variables nest it over {limits.NESTING} deep, the limit") from None
+        raise UsageError(path, f"aliases or variables nest it over {limits.NESTING} deep, the limit", "") from None
     except UsageError as error:  # it may quote a value
         used = {name: os.environ[name] for name in environment.names(text + str(overrides)) if name in os.environ}
-        raise UsageError(environment.masked(str(error), used)) from None
+        raise UsageError(*(environment.masked(part, used) for part in error.args)) from None
 
 
 def _validated(document: Document, overrides: Mapping[str, Any], home: Home, file: str) -> Manifest:
@@ -91,8 +91,8 @@ def _manifest(
 class _Arguments(Document):
     """Stands in for the file, in messages."""
 
-    def error(self, path: Path, message: str) -> UsageError:
-        return UsageError(f"{self.label}: {message}")
+    def error(self, path: Path, fact: str, remedy: str = "") -> UsageError:
+        return UsageError(self.label, fact, remedy)
 
 
 def _look_globbed(paths: Sequence[str]) -> bool:

@@ -42,12 +42,12 @@ def make(document: Document, root: str, expansion: Expansion, protected: list[st
             try:
                 rules[name] = _kind(one)(_declaration(document, root, name, declared, meanings))
             except BadOption as error:
-                raise document.error((*one.path, error.key), str(error)) from None
+                raise document.error((*one.path, error.key), error.fact, error.remedy) from None
     try:
         graph.ordered(rules, rules)
     except graph.Cycle as cycle:
         names = cycle.args[0]
-        raise document.error(declared[names[0]].path, f"a cycle: {' -> '.join(names)}; remove one link") from None
+        raise document.error(declared[names[0]].path, f"a cycle: {' -> '.join(names)}", "remove one link") from None
     _check_outputs(document, root, rules, declared, protected)
     _follow_needs(root, rules, declared)
     return rules
@@ -61,6 +61,7 @@ def revive(root: str, record: Record, values: Mapping[str, str]) -> Rule | None:
             options["rename"] = dict(options["rename"])
         declared = {name: Declared((), "source", one, one, {}) for name, one in options.pop("sources", {}).items()}
         names = {name: _source(Document(""), one) for name, one in declared.items()}
+        names |= {path: Source([path]) for path in listed(options.get("from")) if "/" in path}
         kind = _kind(Declared((), record["rule"].partition("/")[0], options, options, {}))
         rule = kind(Declaration("", root, options, record["recipe"], {}, names))
     except (Error, LookupError, TypeError, ValueError, AttributeError):  # another release's, or edited by hand
@@ -122,15 +123,18 @@ def _declaration(
     meanings: Mapping[str, Source | list[str]],
 ) -> Declaration:
     one = declared[name]
-    for other in listed(one.options.get("from")):
-        if other not in meanings:
-            remedy = (
-                "declare the path under 'sources'"
-                if re.search(r"[/*]", other)
-                else suggest(other, meanings.keys() - {name})
-            )
-            raise document.error((*one.path, "from"), f"there is no source or target '{other}'; {remedy}")
-    fields, mentioned = kinds()[one.kind].fields, listed(one.options.get("from"))
+    fields, mentioned = kinds()[one.kind].fields, list[str]()
+    paths: dict[str, Source | list[str]] = {}  # they stand for sources, and are in the recipe as they are
+    for key in sorted((key for key in one.options if fields[key].names_checkpoints), key=lambda key: key != "from"):
+        for other in listed(one.options[key]):
+            if other in meanings:
+                mentioned.append(other)
+            elif "/" in other:
+                paths[other] = Source([other], name="run")
+            elif other != "auto" or key == "from":
+                is_path = re.search(r"[*]", other) or os.path.lexists(resolve(root, other))
+                remedy = f"write './{other}' for a path" if is_path else suggest(other, meanings.keys() - {name})
+                raise document.error((*one.path, key), f"there is no source or target '{other}'", remedy)
     for key in sorted(one.options, key=lambda key: isinstance(one.options[key], Script)):
         if isinstance(value := one.options[key], Script):
             mentioned += (other for other in value.references() if other != fields[key].script)
@@ -154,7 +158,7 @@ def _declaration(
     if sources:
         recipe["sources"] = {other: source.masked for other, source in sources.items()}
     environment = {key: value for part in (one, *sources.values()) for key, value in part.environment.items()}
-    return Declaration(name, root, one.options, recipe, environment, names)
+    return Declaration(name, root, one.options, recipe, environment, names | paths)
 
 
 def _check_outputs(

@@ -58,7 +58,9 @@ class Variables:
         end = 0
         for token in _TOKEN.finditer(text):
             if token[0] == "${":
-                raise self.document.error(path, "a '${' has no closing '}'; write '$${' for the characters themselves")
+                raise self.document.error(
+                    path, "a '${' has no closing '}'", "write '$${' for the characters themselves"
+                )
             if token.start() > end:
                 yield text[end : token.start()]
             yield "${" if token[1] is None else Reference(as_text(self.fill(token[1], path, local)))
@@ -77,7 +79,7 @@ class Variables:
             return local[name]
         if name.startswith("env."):
             if (text := os.environ.get(name[4:])) is None:
-                raise self.document.error(path, f"the environment variable {name[4:]} is not set; set it")
+                raise self.document.error(path, f"the environment variable {name[4:]} is not set", "set it")
             self.environment[name[4:]] = text
             return f"${{{name}}}" if self.masking else text if scalar(text) is None else scalar(text)
         if name not in self.declared:
@@ -85,7 +87,8 @@ class Variables:
             remedy += f" (write $${{{name}}} to leave it to the shell)" if others else ""
             raise self.document.error(
                 path,
-                f"unknown variable '{name}'; {remedy}",
+                f"unknown variable '{name}'",
+                remedy,
             )
         if name not in self._values:
             self._resolve(name)

@@ -12,7 +12,7 @@ class Greedy(Search):
         alone = [loss([index]) for index in range(count)]
         first, *rest = sorted(range(count), key=lambda index: (alone[index], -index))
         if math.isinf(best := alone[first]):
-            raise Error("'evaluate' gave no finite score for any checkpoint; run it by hand to see why")
+            raise Error("'evaluate' gave no finite score for any checkpoint", "run it by hand to see why")
         keep(soup := [first])
         for index in (index for index in rest if math.isfinite(alone[index])):
             if (tried := loss(trial := sorted([*soup, index]))) < best:

@@ -16,12 +16,12 @@ class Weighted(Method):
         if not all(abs(weight) < 1e300 for weight in self.weights_):
             raise BadOption("weights", "a weight is too large")
         if self.normalize and abs(math.fsum(self.weights_)) <= 1e-6 * math.fsum(map(abs, self.weights_)):
-            raise BadOption("weights", "they sum to about zero; to use them as they are, set 'normalize: false'")
+            raise BadOption("weights", "they sum to about zero", "to use them as they are, set 'normalize: false'")
 
     def weights(self, count: int) -> list[float]:
         if len(self.weights_) != count:
             problem = TooFew if count < len(self.weights_) else Error
-            raise problem(f"there are {len(self.weights_)} weights for {count} checkpoints; give one for each")
+            raise problem(f"there are {len(self.weights_)} weights for {count} checkpoints", "give one for each")
         return list(map(float, self.weights_))
 
     def divisor(self, weights: Sequence[float]) -> float:

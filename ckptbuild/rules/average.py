@@ -42,10 +42,10 @@ class Average(Streaming):
         for other in (one for one in formats.FORMATS if one != own and output.path.endswith(one.own_suffixes)):
             called = other.name.title()
             raise Error(
-                f"only {called} files are averaged into a {called} file, and {newest.entry} is none; change 'output'"
+                f"only {called} files are averaged into a {called} file, and {newest.entry} is none", "change 'output'"
             )
         if output.path.endswith(_FOREIGN) and not output.path.endswith(own.own_suffixes):
-            raise Error(f"ckptbuild writes no {os.path.splitext(output.path)[1]} files; change 'output'")
+            raise Error(f"ckptbuild writes no {os.path.splitext(output.path)[1]} files", "change 'output'")
         return output, formats.asked_by(output.path, from_file=bool(facts.suffix)) or formats.average_of(own)
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:

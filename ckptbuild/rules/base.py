@@ -44,13 +44,16 @@ class Rule(Target):
         hidden = {
             key: value for key, value in given.items() if self.variables and "${env." in str(self.recipe.get(key))
         }
-        hidden.pop("output", None)
+        for key in ("output", "from"):
+            hidden.pop(key, None)
         self.environment = digests.of_value(sorted(hidden.items())) if hidden else ""
-        used = environment.names(str(self.recipe.get("sources"))) if self.variables else []
+        used = environment.names(str([self.recipe.get(key) for key in ("sources", "from")])) if self.variables else []
         places = [Entry.at(self.root, value).label for name, value in sorted(self.variables.items()) if name in used]
         self.source_location = digests.of_value(places) if places else ""
         if is_url(self.options.output):
-            raise BadOption("output", "an output is written locally; upload it with a command, or share it by --cache")
+            raise BadOption(
+                "output", "an output is written locally", "upload it with a command, or share it by --cache"
+            )
         self.check()
         suffixes = [""] if self.options.output else self.suffixes()
         self.outputs = [self.output(suffix) for suffix in suffixes]

@@ -112,7 +112,7 @@ class _Reader:
     def descend(self, levels: int) -> None:
         self.depth += levels
         if self.depth > 2 * limits.NESTING:
-            raise Error(f"a shell script nests past {limits.NESTING} levels, the limit; simplify it")
+            raise Error(f"a shell script nests past {limits.NESTING} levels, the limit", "simplify it")
 
     def commands(self, *, bracketed: bool = False) -> None:
         self.descend(1)

@@ -30,7 +30,7 @@ def shell(context: Context, command: Rendered) -> str:
     """Run a user's command in the project's folder. Returns the end of what it printed."""
     bash = shutil.which("bash")
     if not bash:
-        raise Error("commands need bash, which is not on the PATH; install it")
+        raise Error("commands need bash, which is not on the PATH", "install it")
     with tempfile.TemporaryFile() as values:
         values.write(command.stdin)
         values.seek(0)
@@ -46,7 +46,7 @@ def framework(context: Context, script: str, options: Options, **request: Any) -
     python = os.path.expanduser(named := (options.view(InChild).python or sys.executable))
     python = shutil.which(os.path.join(context.root, python) if os.path.dirname(python) else python) or ""
     if not python:
-        raise Error(f"python: there is no interpreter '{named}'; give its path, relative to the manifest")
+        raise Error(f"python: there is no interpreter '{named}'", "give its path, relative to the manifest")
     path = os.path.join(os.path.dirname(ckptbuild.__file__), "frameworks", f"{script}.py")
     with tempfile.TemporaryDirectory() as folder:
         asked, answered = (os.path.join(folder, name) for name in ("request.json", "result.json"))

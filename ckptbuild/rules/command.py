@@ -66,7 +66,7 @@ class Invocation:
                     return False
                 if other in graph.ordered(targets, [name]):
                     return True
-                raise Error(f"it runs {script}, which the target {other} writes; add '{other}' to its 'needs'")
+                raise Error(f"it runs {script}, which the target {other} writes", f"add '{other}' to its 'needs'")
         return False
 
     def hidden(self, *more: Entry) -> str:

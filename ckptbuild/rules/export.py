@@ -30,22 +30,22 @@ class Export(Streaming):
         if not (asked := formats.named(options.format) if options.format else by_suffix):
             raise BadOption("", "an export needs 'format', or an 'output' whose suffix names one")
         if by_suffix not in (None, asked):
-            raise BadOption("output", f"its suffix is not that of the format {asked.name}; change one of them")
+            raise BadOption("output", f"its suffix is not that of the format {asked.name}", "change one of them")
         self.check_choice(asked.name)
         self.format = self.asked = asked
         self.flattening, sharded = options.view(Flattening), options.view(Sharding).shard_size
         if self.flattening.meta and self.flattening.graph:
-            raise BadOption("graph", "'meta' and 'graph' both say where the variables are listed; keep one")
+            raise BadOption("graph", "'meta' and 'graph' both say where the variables are listed", "keep one")
         if self.flattening.python and not self.flattening.graph and not asked.converter:
-            raise BadOption("python", f"the format {asked.name} is written by ckptbuild itself; remove 'python'")
+            raise BadOption("python", f"the format {asked.name} is written by ckptbuild itself", "remove 'python'")
         for name in options.from_:
             if not options.best and isinstance(sweep := self.names.get(name), list) and len(sweep) > 1:
                 remedy = f"name one, as in 'from: {sweep[-1]}', or give the export a matrix of its own"
-                raise BadOption("from", f"'{name}' stands for {len(sweep)} targets, and an export takes one; {remedy}")
+                raise BadOption("from", f"'{name}' stands for {len(sweep)} targets, and an export takes one", remedy)
         if asked.as_folder and (not by_suffix if options.output else sharded):
             self.format = formats.named(asked.as_folder)
         elif asked.as_folder and sharded:
-            raise BadOption("shard_size", "shards need a folder; take the suffix off 'output'")
+            raise BadOption("shard_size", "shards need a folder", "take the suffix off 'output'")
 
     def suffixes(self) -> Sequence[str]:
         return self.format.suffixes[:1] or [""]
@@ -56,7 +56,7 @@ class Export(Streaming):
     def plan(self, context: Context) -> Build:
         members = self.selection(context, ordered=not self.options.best, newest=True)
         if len(members) > 1:
-            raise Error(f"an export takes one checkpoint, and the selection has {len(members)}; average them first")
+            raise Error(f"an export takes one checkpoint, and the selection has {len(members)}", "average them first")
         member = members[-1]
         item = self.reading(context, member, newest=True)
         summary = ", ".join(filter(None, [self.recipe.get("format", self.asked.name), *map(self.recipe.get, _SHOWN)]))
@@ -106,7 +106,7 @@ class Export(Streaming):
             return None
         entry = next(iter(self._named(context, "meta")), member.entry.plus(".meta").afresh())
         if not entry.is_file():
-            raise Error(f"{entry}: no such file; say where the variables are listed with 'meta' or 'graph'")
+            raise Error(entry, "no such file", "say where the variables are listed with 'meta' or 'graph'")
         return entry
 
     def _variables(self, context: Context, member: Member, staged: str) -> tuple[list[str] | None, Result]:
@@ -124,8 +124,8 @@ class Export(Streaming):
 
         if member.save.facts().format != converter.made_from or is_url(member.entry.path):
             raise Error(
-                f"the format {self.format.name} is made from a local {converter.called}, "
-                f"which {member.entry} is not; change 'from'"
+                f"the format {self.format.name} is made from a local {converter.called}, which {member.entry} is not",
+                "change 'from'",
             )
         typed = {
             key: getattr(self.options.view(kind), f.attribute)

@@ -29,13 +29,17 @@ def stored_index(context: Context, state: Entry) -> dict[str, Any]:
     return context.memo.recall("running", state, summary)
 
 
+def _sources_of(recipe: Mapping[str, Any]) -> Any:
+    return recipe.get("sources") or recipe.get("from")
+
+
 class History:
     def __init__(self, rule: Average, context: Context, output: Entry, present: Mapping[Member, Input]) -> None:
         self.rule, self.context, self.output, self.present = rule, context, output, present
         self.members = list(present)
         self.state = output.afresh().plus(".state")
         self.marker = self.state.afresh().plus(".conflict")  # so that an error outlasts the file that caused it
-        self.sources = [rule.recipe.get("sources"), rule.source_location]
+        self.sources = [_sources_of(rule.recipe), rule.source_location]
         self.has_newest = False  # whether the last checkpoint in the sum is still there
 
     @property
@@ -75,8 +79,8 @@ class History:
             message, _, digest = self.marker.read().decode().strip().partition("\n")
             if not digest or digest not in (item.measured(self.context.memo) for item in self.present.values()):
                 raise Error(
-                    f"{message}, so {self.state} may hold a save that the trainer abandoned; to go on with it, delete "
-                    f"{self.marker}; to start over, move the sum away and pass -B"
+                    f"{message}, so {self.state} may hold a save that the trainer abandoned",
+                    f"to go on with it, delete {self.marker}; to start over, move the sum away and pass -B",
                 )
             self._forget_conflict()  # the save that is in the sum has been put back
         self._check_records(stored_index(self.context, self.state)["inputs"])
@@ -85,8 +89,8 @@ class History:
         if lasting and not self.context.settings.dry_run and not self.marker.exists():
             durable.write_text(self.marker.path, f"{' '.join(fact.splitlines())}\n{row['digest'] if row else ''}\n")
         raise Error(
-            f"{fact}, and {self.state} holds checkpoints that are gone, such as {gone}; "
-            "undo that, or move the file away and pass -B to start over with those that remain"
+            f"{fact}, and {self.state} holds checkpoints that are gone, such as {gone}",
+            "undo that, or move the file away and pass -B to start over with those that remain",
         )
 
     def _forget_conflict(self) -> None:
@@ -104,8 +108,8 @@ class History:
             if rows and (gone := self._gone(rows, self._match(rows))):
                 fact = "is older than the lock says" if self.state.exists() else "is missing"
                 raise Error(
-                    f"{self.state} {fact}, and {gone} is gone, so the sum cannot be made again; "
-                    "restore the newest copy of that file, or pass -B to go on without what it lacks"
+                    f"{self.state} {fact}, and {gone} is gone, so the sum cannot be made again",
+                    "restore the newest copy of that file, or pass -B to go on without what it lacks",
                 )
 
     def _records(self) -> Iterator[Record]:
@@ -113,7 +117,7 @@ class History:
         workspace, path, rule = self.context.workspace, self.output.path, self.rule
         records = list(workspace.locked.get(workspace.real(path), ()))
         own = workspace.lock.targets.get(rule.name)
-        if own and own not in records and own["recipe"].get("sources") == self.sources[0]:
+        if own and own not in records and _sources_of(own["recipe"]) == self.sources[0]:
             records.append(own)
         if "${env." in self.output.label:  # the lock's record may be about another value's output
             records = [record for record in records if record.get("source_location", "") == rule.source_location]

@@ -28,7 +28,7 @@ def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[In
             entries = [e for e in globs.expand(rule.root, name) if e.exists() and not _is_skipped(context, e, earlier)]
             if not entries:
                 typed = Entry.at(rule.root, name)
-                raise Error(f"it needs {typed}, and there is no such file, source or target; check the name")
+                raise Error(f"it needs {typed}, and there is no such file, source or target", "check the name")
             found += (files_at(context, entry, earlier) for entry in entries)
     return found
 

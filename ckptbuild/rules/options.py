@@ -43,7 +43,13 @@ class TargetOptions(Options):
 
 
 class StreamingOptions(TargetOptions, Selection):
-    from_: Texts = option("A source or another target, or a list of them, by name.", (), required=True, minItems=1)
+    from_: Texts = option(
+        "A source or another target by name, a path with a / in it, or a list of them.",
+        (),
+        required=True,
+        names_checkpoints=True,
+        minItems=1,
+    )
     nonfinite: Literal["error", "allow"] = option(
         "What a NaN in a weight does, or an infinity that the inputs do not all share.", "error"
     )

@@ -44,7 +44,7 @@ class Running(Average):
             raise
         output, form = self.destination(members[-1])
         if adapter_config(members[-1]) and not of_one_run(members):
-            raise Error("adapters from different runs are joined, which a running sum cannot do; remove 'running'")
+            raise Error("adapters from different runs are joined, which a running sum cannot do", "remove 'running'")
         present = {member: self.reading(context, member, newest=False) for member in members}
         history = History(self, context, output, present)
         summed, fresh = history.reconciled()

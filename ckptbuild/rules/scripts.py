@@ -72,7 +72,7 @@ def _read(entry: Entry, language: str) -> dict[str, Any]:
     try:
         commands = _outlines(bash.Syntax(source.replace("\0", ""))) if language == "shell" else []
     except Error as error:
-        raise Error(f"{entry}: {error}") from None
+        raise Error(entry, error, "") from None
     return {"language": language, "commands": commands}
 
 

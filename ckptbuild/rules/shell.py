@@ -43,7 +43,7 @@ class Script(str):
 
     def __new__(cls, pieces: Sequence[Piece]) -> "Script":
         if any("\0" in word for piece in pieces for word in ([piece] if isinstance(piece, str) else piece)):
-            raise Error("a command holds a NUL character, which bash cannot take; remove it")
+            raise Error("a command holds a NUL character, which bash cannot take", "remove it")
         template = "".join(piece if isinstance(piece, str) else slot(index) for index, piece in enumerate(pieces))
 
         def shown(match: re.Match[str]) -> str:

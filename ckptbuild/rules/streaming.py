@@ -113,7 +113,7 @@ class Streaming(Rule):
         if "#" in (series := family(output.name)) and output.exists() and not context.workspace.wrote(output.path):
             beside = (member.entry.name for member in found if member.entry.parent.path == output.parent.path)
             if series in map(family, beside):
-                raise Error(f"{output} is one of its inputs, and ckptbuild did not write it; change 'output'")
+                raise Error(f"{output} is one of its inputs, and ckptbuild did not write it", "change 'output'")
         return select.select(
             self.root,
             found,

@@ -35,18 +35,19 @@ class File(ABC):
     def check(self, offset: int, size: int) -> None:
         """Refuse a range that lies outside the file."""
         if offset < 0 or size < 0:
-            raise BadFile(f"{self.label}: damaged: it holds a negative size or offset; restore it from a copy")
+            raise BadFile(self.label, "damaged: it holds a negative size or offset", "restore it from a copy")
         if offset + size > self.size:
             raise Unfinished(
-                f"{self.label}: truncated: it has {self.size:,} bytes and needs {offset + size:,}; "
-                "copy it again, or leave it out"
+                self.label,
+                f"truncated: it has {self.size:,} bytes and needs {offset + size:,}",
+                "copy it again, or leave it out",
             )
 
     def read(self, offset: int, size: int) -> bytes:
         """A header or an index. Tensors go through `read_into`."""
         self.check(offset, size)
         if size > limits.HEADER_BYTES:
-            raise BadFile(f"{self.label}: {size:,} bytes of metadata is past the limit of {limits.HEADER_BYTES:,}")
+            raise BadFile(self.label, f"{size:,} bytes of metadata is past the limit of {limits.HEADER_BYTES:,}", "")
         buffer = bytearray(size)
         self.read_into(memoryview(buffer), offset)
         return bytes(buffer)

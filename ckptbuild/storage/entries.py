@@ -98,7 +98,7 @@ class Entry:
     def __truediv__(self, name: str) -> "Entry":
         """A path inside this folder. The name may come from a file, so it may not lead out."""
         if ".." in name.replace("\\", "/").split("/") or os.path.isabs(name) or "\0" in name or not name:
-            raise BadFile(f"{self}: it names {name!r}, which is not inside its folder; restore it from a copy")
+            raise BadFile(self, f"it names {name!r}, which is not inside its folder", "restore it from a copy")
         path = f"{self.path}/{name}" if is_url(self.path) else os.path.join(self.path, name)
         return Entry(path, name if self.label == "." else f"{self.label}/{name}", self.seen)
 
@@ -164,7 +164,7 @@ class Entry:
     def open(self) -> File:
         stamp = self.stamp
         if stamp is None or stamp.folder:
-            raise Unfinished(f"{self}: this file is missing; copy the whole checkpoint again, or leave it out")
+            raise Unfinished(self, "this file is missing", "copy the whole checkpoint again, or leave it out")
         return store_of(self.path).open(self.path, stamp, self.label)
 
     def read(self) -> bytes:
@@ -175,4 +175,4 @@ class Entry:
         try:
             return json.loads(self.read())
         except (ValueError, RecursionError) as error:
-            raise Unfinished(f"{self}: not whole JSON ({error}); copy it again, or leave it out") from error
+            raise Unfinished(self, f"not whole JSON ({error})", "copy it again, or leave it out") from error

@@ -42,7 +42,7 @@ class LocalFile(File):
         except FileNotFoundError:
             raise InputChanged(self.label) from None
         except PermissionError:
-            raise BadFile(f"{self.label}: permission denied; make it readable") from None
+            raise BadFile(self.label, "permission denied", "make it readable") from None
         if _stamp(os.fstat(descriptor)) != self.stamp:
             os.close(descriptor)
             raise InputChanged(self.label)

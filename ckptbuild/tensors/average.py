@@ -74,8 +74,9 @@ def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor
             if tensor.shape != model.shape or tensor.dtype.kind != model.dtype.kind:
                 ours, theirs = (t.dtype.name if tensor.shape == model.shape else list(t.shape) for t in (tensor, model))
                 raise Error(
-                    f"{checkpoint.label}: '{name}' is {ours}, but {theirs} in {newest.label}; "
-                    "list it under 'copy' to take the newest"
+                    checkpoint.label,
+                    f"'{name}' is {ours}, but {theirs} in {newest.label}",
+                    "list it under 'copy' to take the newest",
                 )
             result[name].append(tensor)
     return result
@@ -106,7 +107,7 @@ def _refuse_names(older: Checkpoint, offered: dict[str, str], newest: Checkpoint
         fact = f"it has no '{name}', which is in"
     alike = names.groups(older) == names.groups(newest) or len(names.groups(older)) == len(names.groups(newest)) == 1
     remedy = "leave that checkpoint out, or list the name under 'copy'" if alike else "name the weights with 'key'"
-    raise Error(f"{lacking.label}: {fact} {having.label}; {remedy}")
+    raise Error(lacking.label, f"{fact} {having.label}", remedy)
 
 
 def average(
@@ -118,7 +119,7 @@ def average(
 ) -> Checkpoint:
     """The newest, with a sum in place of each tensor that has terms."""
     if not any(item.tensor.dtype.floating for item in newest.weights().values()):
-        raise Error(f"{newest.label}: it holds no floating weights; check the path, or name them with 'key'")
+        raise Error(newest.label, "it holds no floating weights", "check the path, or name them with 'key'")
     sums = Sums(formula, combine)
     keys = names.matching_names(newest)
     made: dict[str, Tensor] = {}
@@ -161,9 +162,10 @@ class _Same(Tensor):
         for label, tensor in zip(self.formula.labels, self.inputs[:-1], strict=False):
             if bytes(tensor.read(start, stop, scratch)) != reference:
                 raise Error(
-                    f"{label}: '{self.name}' is quantised or sparse ({self.dtype.name}) and differs from that in "
-                    f"{self.formula.labels[-1]}; average before quantising, "
-                    "or list it under 'copy' to take the whole weight from the newest"
+                    label,
+                    f"'{self.name}' is quantised or sparse ({self.dtype.name}) and differs from that in "
+                    f"{self.formula.labels[-1]}",
+                    "average before quantising, or list it under 'copy' to take the whole weight from the newest",
                 )
             scratch.used = mark
         return newest

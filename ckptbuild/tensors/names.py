@@ -51,7 +51,7 @@ def the_model(checkpoint: Checkpoint) -> Checkpoint:
     found = model_groups(checkpoint)
     if len(found) > 1:
         choices = listing((f"'{group}'" for group in found), 20)
-        raise Error(f"{checkpoint.label}: it has several state dicts, {choices}; choose with 'key'")
+        raise Error(checkpoint.label, f"it has several state dicts, {choices}", "choose with 'key'")
     beside = {own: item for own, item in checkpoint.weights().items() if item.loose or item.group not in found}
     return checkpoint.with_items({**checkpoint.items, **{own: _demoted(item) for own, item in beside.items()}})
 
@@ -86,7 +86,7 @@ def with_key(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:
         if not (found := under(checkpoint, key)):
             tops = {re.split(r"[./]", item.name)[0] for item in checkpoint.weights().values()}
             choices = [group for group in groups(checkpoint) if group] or tops
-            raise Error(f"{checkpoint.label}: it has no tensors under the key '{key}'; {suggest(key, choices)}")
+            raise Error(checkpoint.label, f"it has no tensors under the key '{key}'", suggest(key, choices))
         items |= {own: items[own]._replace(role=Role.WEIGHT, name=name, group=key) for own, name in found.items()}
     return checkpoint.with_items(items)
 
@@ -125,7 +125,7 @@ def renamed(name: str, renames: Mapping[str, str]) -> str:
         try:
             result, count = re.subn(pattern, replacement, name, count=1)
         except (re.error, IndexError) as error:
-            raise Error(f"rename: '{replacement}' is no valid replacement ({error}); write groups as \\1") from error
+            raise Error(f"rename: '{replacement}' is no valid replacement ({error})", "write groups as \\1") from error
         if count:
             return result
     return name
@@ -138,6 +138,6 @@ def by_name(label: str, items: Iterable[tuple[str, Item]]) -> dict[str, Item]:
     for key, item in items:
         if origins.setdefault(item.name, key) != key:
             both = listing([f"'{origins[item.name]}'", f"'{key}'"])
-            raise Error(f"{label}: {both} would both be called '{item.name}'; change 'rename', or exclude one")
+            raise Error(label, f"{both} would both be called '{item.name}'", "change 'rename', or exclude one")
         result[item.name] = item
     return result

@@ -20,7 +20,7 @@ def is_checked(item: Item) -> bool:
 
 
 def nan_error(label: str, name: str) -> Error:
-    return Error(f"{label}: '{name}' holds a NaN; use a checkpoint from before it appeared, or set 'nonfinite: allow'")
+    return Error(label, f"'{name}' holds a NaN", "use a checkpoint from before it appeared, or set 'nonfinite: allow'")
 
 
 class NanCheck:

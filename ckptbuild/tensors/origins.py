@@ -89,9 +89,10 @@ def _check_matrices(matrices: _Matrices, labels: Sequence[str]) -> None:
         probe = likeness.frozen and len(likeness.correlations) == 1
         if likeness.values >= SAMPLE and likeness.median < RELATED and not probe:
             raise Error(
-                f"{label}: it is unrelated to {labels[-1]} (their weights correlate at {likeness.median:z.2f}), so "
-                "their average would be no working model; take checkpoints of one run or base model, "
-                "or set 'unrelated: allow'"
+                label,
+                f"it is unrelated to {labels[-1]} (their weights correlate at {likeness.median:z.2f}), so their "
+                "average would be no working model",
+                "take checkpoints of one run or base model, or set 'unrelated: allow'",
             )
 
 
@@ -106,8 +107,9 @@ def _check_factors(factors: _Matrices, labels: Sequence[str]) -> None:
             if likeness.median < _ONE_RUN:
                 raise Error(
                     f"{labels[first]} and {labels[second]} hold LoRA factors of different runs, whose mean is not the "
-                    "mean update; name their PEFT folders to have them joined, merge each into its base model first, "
-                    "or set 'unrelated: allow'"
+                    "mean update",
+                    "name their PEFT folders to have them joined, merge each into its base model first, or set "
+                    "'unrelated: allow'",
                 )
 
 

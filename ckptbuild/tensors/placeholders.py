@@ -14,6 +14,8 @@ def refuse(label: str, items: Iterable[Item]) -> None:
     most = len(empty) == len(weights) or 2 * len(placeholders) > len(weights)
     if empty and (most or any(name.endswith(("weight", "kernel")) for name in placeholders)):
         raise Error(
-            f"{label}: {len(empty)} of its {len(weights)} weights are empty ({listing(item.name for item in empty)}), "
-            "as DeepSpeed ZeRO-3 leaves them; gather the values with zero_to_fp32.py, or save the model whole"
+            label,
+            f"{len(empty)} of its {len(weights)} weights are empty ({listing(item.name for item in empty)}), as "
+            "DeepSpeed ZeRO-3 leaves them",
+            "gather the values with zero_to_fp32.py, or save the model whole",
         )

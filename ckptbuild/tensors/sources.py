@@ -75,7 +75,7 @@ class FileTensor(Hashed):
 
     def finish(self, digest: bytes, checksum: int) -> None:
         if self.crc and checksum != self.stored:
-            raise BadFile(f"{self.file.label}: '{self.name}' fails its stored checksum; restore the file from a copy")
+            raise BadFile(self.file.label, f"'{self.name}' fails its stored checksum", "restore the file from a copy")
         super().finish(digest, checksum)
 
     def settings(self) -> object:

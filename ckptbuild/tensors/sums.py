@@ -117,15 +117,16 @@ class Sum(Tensor):
         if not formula.allow_nonfinite:
             if len(spoilt := culprit[(culprit >= 0) & ~same]):
                 raise Error(
-                    f"{formula.labels[spoilt[0]]}: '{name}' holds a NaN or an infinity; "
-                    "leave that checkpoint out, or set 'nonfinite: allow'"
+                    formula.labels[spoilt[0]],
+                    f"'{name}' holds a NaN or an infinity",
+                    "leave that checkpoint out, or set 'nonfinite: allow'",
                 )
             if name in formula.nan_free and np.isnan(result[culprit >= 0]).any():
                 raise nans.nan_error(label, name)
             if (~np.isfinite(result) & (culprit < 0)).any():
-                raise Error(f"{label}: '{name}' overflows {self.dtype.name}; choose a 'dtype' with more range")
+                raise Error(label, f"'{name}' overflows {self.dtype.name}", "choose a 'dtype' with more range")
         if formula.subtracts and _VARIANCE.search(name) and (result < 0).any():
-            raise Error(f"the weights make the variance '{name}' negative; list it under 'copy' to take the newest")
+            raise Error(f"the weights make the variance '{name}' negative", "list it under 'copy' to take the newest")
 
 
 Combine = Callable[[str, Sequence[Tensor], DType, Formula], Tensor]

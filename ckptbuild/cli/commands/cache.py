@@ -10,7 +10,7 @@ from ckptbuild.errors import UsageError
 
 def run(args: argparse.Namespace) -> Reply:
     if not (location := cache_location(args.cache)):
-        raise UsageError("no cache is named; pass --cache DIR, or set CKPTBUILD_CACHE")
+        raise UsageError("no cache is named", "pass --cache DIR, or set CKPTBUILD_CACHE")
     pruned = Cache(location).prune(args.max_size)
     text = f"removed {pruned.removed} files ({size_text(pruned.freed)}); the cache holds {size_text(pruned.size)}"
     return Reply(pruned._asdict(), "" if args.quiet else text)

@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> Reply:
 def _check_place(manifest: Manifest, path: str, label: str) -> None:
     for name, rule in manifest.targets.items():
         if any(f"{path}{os.sep}".startswith(os.path.realpath(output.path) + os.sep) for output in rule.outputs):
-            raise UsageError(f"{label}: this place belongs to the output of {name}; name another file with -o")
+            raise UsageError(label, f"this place belongs to the output of {name}", "name another file with -o")
     if os.path.lexists(path) and not _is_report(path):
-        raise UsageError(f"{label}: it exists, and is not an earlier report; remove it, or name another file with -o")
+        raise UsageError(label, "it exists, and is not an earlier report", "remove it, or name another file with -o")
 
 
 def _is_report(path: str) -> bool:

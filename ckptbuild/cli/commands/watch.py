@@ -2,14 +2,17 @@
 
 import argparse
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NoReturn
 
+from ckptbuild import environment
 from ckptbuild.api.watching import watch
 from ckptbuild.cli.commands import manifest_of, settings_of
 from ckptbuild.cli.display import Display
 from ckptbuild.engine.outcome import Outcome
 from ckptbuild.errors import TooFew
+from ckptbuild.manifest.load import Manifest
 
 
 class _News(Display):
@@ -17,6 +20,7 @@ class _News(Display):
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
+        self.variables: Mapping[str, str] = {}
         self.said: dict[str, object] = {}
         self.noticed: set[tuple[str, str]] = set()
 
@@ -34,7 +38,7 @@ class _News(Display):
             self.notices(replace(outcome, notices=notices))
             return
         if isinstance(outcome.cause, TooFew):
-            self.note(f"{outcome.name}: waiting: {str(outcome.error).split(';')[0]}")
+            self.note(f"{outcome.name}: waiting: {environment.masked(outcome.cause.problem, self.variables)}")
         else:
             super().finished(replace(outcome, notices=notices))
 
@@ -42,10 +46,13 @@ class _News(Display):
 def run(args: argparse.Namespace) -> NoReturn:
     manifest_of(args).select(args.targets)  # a mistake at the start ends it; a later one waits to be mended
     with _News(args) as news:
+
+        def read() -> Manifest:
+            news.variables = (manifest := manifest_of(args)).variables
+            return manifest
+
         news.note("watching; Ctrl-C stops")
-        for problem in watch(
-            lambda: manifest_of(args), args.targets, settings_of(args), news, args.interval, args.poll
-        ):
+        for problem in watch(read, args.targets, settings_of(args), news, args.interval, args.poll):
             if news.is_news("", problem) and problem:
                 news.say(problem, sys.stderr)
     raise AssertionError("watching ends only by an interrupt")

@@ -87,15 +87,16 @@ def _main(folder: Entry, names: Sequence[str]) -> _Weights:
         for name in filter(is_shard, names):
             if name.startswith("shard-"):  # those of torch.distributed.checkpoint get no index, and say what to do
                 formats.read(folder / name)
-        raise Unfinished(f"{folder}: it has shards but no index of them; copy it again, or leave it out")
+        raise Unfinished(folder, "it has shards but no index of them", "copy it again, or leave it out")
     offered = [weights for weights in offered if not weights.variant] or offered
     first = offered[0]
     if first.variant or first.rank == len(_BASES):
         rivals = [w.name for w in offered if w is first or w.variant != first.variant or w.rank == len(_BASES)]
         if len(rivals) > 1:
             raise BadFile(
-                f"{folder}: it has several variants and no default, {listing(rivals)}; "
-                f"name one by its file, such as {folder / first.name}"
+                folder,
+                f"it has several variants and no default, {listing(rivals)}",
+                f"name one by its file, such as {folder / first.name}",
             )
     return first
 
@@ -133,7 +134,7 @@ def read(entry: Entry) -> Checkpoint:
         if key not in shards[name].items:
             raise ValueError(f"its index puts '{key}' in {name}, which lacks it")
     if main.startswith("adapter") and not all(item.tensor.count for item in items.values()):
-        raise BadFile(f"{entry}: it holds only the placeholders of DeepSpeed ZeRO-3; gather them with zero_to_fp32.py")
+        raise BadFile(entry, "it holds only the placeholders of DeepSpeed ZeRO-3", "gather them with zero_to_fp32.py")
     native = _Native(shards, main if index else "", dict(index.get("metadata", {})))
     structure = [native.index_name, native.metadata, [(name, s.structure, list(s.items)) for name, s in shards.items()]]
     more: dict[str, Any] = {"files": files, "notices": notices, "values": next(iter(shards.values())).values}
@@ -156,7 +157,7 @@ def _take_stages(folder: Entry, files: dict[str, Tensor]) -> list[str]:
             del files[name]
     mains = {stage: _main(folder / stage, names) for stage, names in stages.items()}
     if sharded := [stage for stage, main in mains.items() if main.indexed]:
-        raise BadFile(f"{folder / sharded[0]}: this stage is in shards; save it again with a larger max_shard_size")
+        raise BadFile(folder / sharded[0], "this stage is in shards", "save it again with a larger max_shard_size")
     return [f"{stage}/{main.name}" for stage, main in mains.items()]
 
 
@@ -177,7 +178,7 @@ def _stage(name: str) -> str:
 
 def _shard(entry: Entry) -> Checkpoint:
     if entry.open().size < 16:
-        raise Unfinished(f"{entry}: truncated: it is all but empty; copy it again, or leave it out")
+        raise Unfinished(entry, "truncated: it is all but empty", "copy it again, or leave it out")
     shard = formats.read(entry)
     if shard.format not in ("safetensors", "torch"):
         raise ValueError(f"{entry.name} is neither a safetensors nor a PyTorch file")

@@ -45,8 +45,9 @@ def refuse_other_bases(checkpoints: Sequence[Checkpoint]) -> None:
                 label, theirs = first.setdefault((path, key), (checkpoint.label, ours))
                 if ours != theirs:
                     raise Error(
-                        f"{checkpoint.label}: it adapts another base model than {label} ('{key}' is {ours}, not "
-                        f"{theirs}); leave one out, or set 'unrelated: allow' if both name the same weights"
+                        checkpoint.label,
+                        f"it adapts another base model than {label} ('{key}' is {ours}, not {theirs})",
+                        "leave one out, or set 'unrelated: allow' if both name the same weights",
                     )
 
 

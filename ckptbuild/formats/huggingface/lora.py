@@ -52,13 +52,13 @@ def join(inputs: Sequence[Checkpoint], average: Checkpoint, formula: Formula) ->
     configs = [parsed(checkpoint.files, ADAPTER_CONFIG) for checkpoint in inputs]
     for checkpoint, config in zip(inputs, configs, strict=True):
         if odd := checkpoint.items.keys() ^ average.items.keys():
-            raise Error(f"{checkpoint.label}: '{min(odd)}' is not in every adapter; they must adapt the same modules")
+            raise Error(checkpoint.label, f"'{min(odd)}' is not in every adapter", "they must adapt the same modules")
         if _parameters(config) != _parameters(configs[-1]):
             raise Error(
-                f"{checkpoint.label}: its 'target_parameters' are not those of {average.label}; leave one of them out"
+                checkpoint.label, f"its 'target_parameters' are not those of {average.label}", "leave one of them out"
             )
         if key := next((key for key in _PLACES if config.get(key) != configs[-1].get(key)), None):
-            raise Error(f"{checkpoint.label}: its '{key}' is not that of {average.label}; leave one of them out")
+            raise Error(checkpoint.label, f"its '{key}' is not that of {average.label}", "leave one of them out")
     owners: dict[str, list[str]] = {}
     for factor in filter(None, map(FACTOR.fullmatch, average.items)):
         owners.setdefault(factor["module"].replace(".base_layer", ""), []).append(factor.string)
@@ -131,8 +131,9 @@ def refuse_variants(inputs: Sequence[Checkpoint]) -> None:
         if unusual:
             fact = f"its '{unusual[0]}' is {config.get(unusual[0])}" if config else f"it has no {ADAPTER_CONFIG}"
             raise Error(
-                f"{checkpoint.label}: {fact}, and only plain LoRA adapters from different runs can be joined; "
-                "merge each into its base model, and average those"
+                checkpoint.label,
+                f"{fact}, and only plain LoRA adapters from different runs can be joined",
+                "merge each into its base model, and average those",
             )
 
 
@@ -172,8 +173,8 @@ def _setting(checkpoint: Checkpoint, config: dict[str, Any], target: str) -> _Se
 
 def _misfit(checkpoint: Checkpoint, detail: str) -> BadFile:
     return BadFile(
-        f"{checkpoint.label}/{ADAPTER_CONFIG}: it does not describe plain factors ({detail}); "
-        "restore it from a copy, or merge the adapter into its base model first"
+        f"{checkpoint.label}/{ADAPTER_CONFIG}: it does not describe plain factors ({detail})",
+        "restore it from a copy, or merge the adapter into its base model first",
     )
 
 
@@ -204,8 +205,9 @@ def _identify(
             order, experts = min(choice.items())
             return {key: (experts, order[_depth(key)]) for key in keys}
     raise Error(
-        f"{inputs[-1].label}: nothing says which of {listing(targets)} '{keys[0]}' adapts, and the adapters scale them "
-        "differently; merge each into its base model, and average those"
+        inputs[-1].label,
+        f"nothing says which of {listing(targets)} '{keys[0]}' adapts, and the adapters scale them differently",
+        "merge each into its base model, and average those",
     )
 
 
@@ -224,8 +226,9 @@ def _side_by_side(name: str, parts: Sequence[Sum], axis: int, experts: int) -> T
     for part in parts:
         if along(part.shape, 0) != along(last.shape, 0):
             raise Error(
-                f"{part.formula.labels[0]}: '{name}' is {list(part.shape)}, but {list(last.shape)} in "
-                f"{last.formula.labels[0]}; the adapters must be for the same base model"
+                part.formula.labels[0],
+                f"'{name}' is {list(part.shape)}, but {list(last.shape)} in {last.formula.labels[0]}",
+                "the adapters must be for the same base model",
             )
     # Seen as one row for each expert's A, or for each of B's outputs, the parts follow each other in every row.
     rows = last.shape[0] if axis else experts

@@ -175,7 +175,7 @@ def parsed(files: Mapping[str, Tensor], name: str) -> dict[str, Any]:
         return dict(json.loads(file.load())) if file else {}
     except (ValueError, TypeError) as error:
         place = file.file.label if isinstance(file, Stored) else name
-        raise BadFile(f"{place}: not a JSON object ({error}); mend it or restore it from a copy") from error
+        raise BadFile(place, f"not a JSON object ({error})", "mend it or restore it from a copy") from error
 
 
 def with_dtype(files: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:

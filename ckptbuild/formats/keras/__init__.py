@@ -35,7 +35,7 @@ def recognise(entry: Entry, head: bytes) -> bool:
 def read(entry: Entry) -> Checkpoint:
     # Nothing in a shard says that it is one.
     if (shard := _SHARD.fullmatch(entry.name)) and (entry.parent / f"{shard[1]}.weights.json").is_file():
-        raise BadFile(f"{entry}: one shard of sharded Keras weights, not the model; {unusable.KERAS_SHARDS}")
+        raise BadFile(entry, "one shard of sharded Keras weights, not the model", unusable.KERAS_SHARDS)
     file = entry.open()
     if file.read(0, 2) == b"PK":
         contents = archive.read(file)
@@ -54,7 +54,7 @@ def read(entry: Entry) -> Checkpoint:
         items, optimizers = roles.of_objects(tree)
         suffix = suffix or ".weights.h5"
     else:
-        raise BadFile(f"{entry}: an HDF5 file, but not one that Keras wrote; leave it out")
+        raise BadFile(entry, "an HDF5 file, but not one that Keras wrote", "leave it out")
     iterations = roles.iterations(tree, optimizers)
     return Checkpoint(
         entry.label,
@@ -70,7 +70,7 @@ def read(entry: Entry) -> Checkpoint:
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     if checkpoint.native is None:
-        raise Error(f"{checkpoint.label}: only a Keras file can be written as one; choose another format")
+        raise Error(checkpoint.label, "only a Keras file can be written as one", "choose another format")
     nodes, optimizers, config = checkpoint.native
     tensors = {path: item.tensor for path, item in checkpoint.items.items()}
     if not checkpoint.has_optimizer:

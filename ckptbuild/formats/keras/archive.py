@@ -44,9 +44,9 @@ class Contents(NamedTuple):
 def read(file: File) -> Contents:
     archive = zips.Archive(file)
     if "model.weights.json" in archive.members:
-        raise BadFile(f"{file.label}: sharded Keras weights, which ckptbuild does not read; {unusable.KERAS_SHARDS}")
+        raise BadFile(file.label, "sharded Keras weights, which ckptbuild does not read", unusable.KERAS_SHARDS)
     if missing := [name for name in (TREE, CONFIG) if name not in archive.members]:
-        raise BadFile(f"{file.label}: a zip archive with no {missing[0]}, so not a Keras model; leave it out")
+        raise BadFile(file.label, f"a zip archive with no {missing[0]}, so not a Keras model", "leave it out")
     names = [name for name, info in archive.members.items() if not info.is_dir()]
     members = {name: archive.tensor(name, UINT8, (archive.members[name].file_size,)) for name in names}
     rest: dict[str, Tensor] = {name: member for name, member in members.items() if name not in (TREE, CONFIG)}

@@ -56,7 +56,7 @@ def _translating(file: File, kind: type[BadFile], fact: str) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, KeyError) as error:
-        raise kind(f"{file.label}: {fact} ({str(error)[:200]}); copy it again, or leave it out") from error
+        raise kind(file.label, f"{fact} ({str(error)[:200]})", "copy it again, or leave it out") from error
 
 
 class _CheckedStream:
@@ -139,8 +139,9 @@ def _walk(file: File, group: Any, path: str, seen: set[Any]) -> Iterator[tuple[s
             yield inner, node
         else:
             raise BadFile(
-                f"{file.label}: '{inner}' is a link or a dataset kept elsewhere, which could lead outside the file; "
-                "save the model again with Keras"
+                file.label,
+                f"'{inner}' is a link or a dataset kept elsewhere, which could lead outside the file",
+                "save the model again with Keras",
             )
 
 

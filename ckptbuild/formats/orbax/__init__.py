@@ -26,7 +26,7 @@ def read(entry: Entry) -> Checkpoint:
     step = (entry / _STEP).json() if (entry / _STEP).exists() else {}
     # An object store cannot rename, so there the time of the commit is the only sign.
     if _TEMPORARY in entry.name or step.get("commit_timestamp_nsecs", True) is None:
-        raise Unfinished(f"{entry}: Orbax has not finished saving it; wait for that, or leave it out")
+        raise Unfinished(entry, "Orbax has not finished saving it", "wait for that, or leave it out")
     folders = [entry] if (entry / TREE).exists() else [entry / n for n in entry.names() if (entry / n / TREE).exists()]
     handlers = step.get("item_handlers")
     for name, handler in handlers.items() if isinstance(handlers, dict) else ():
@@ -39,7 +39,7 @@ def read(entry: Entry) -> Checkpoint:
     for name, tree in trees.items():
         leaves |= {(name, *path) if several else path: array for path, array in tree.items()}
     if not leaves:
-        raise BadFile(f"{entry}: it lists no arrays in a {TREE} file; restore it with Orbax, and save it again")
+        raise BadFile(entry, f"it lists no arrays in a {TREE} file", "restore it with Orbax, and save it again")
 
     items: dict[str, Item] = {}
     values: dict[str, Any] = {}

@@ -55,7 +55,7 @@ class TreeFolder:
             verify([self.folder])
             fact = str(error).split(" [")[0].replace(self.path + "/", "")[:300]
             raise kind(
-                f"{self.folder}: '{name}' is incomplete or damaged ({fact}); copy it again, or leave it out"
+                self.folder, f"'{name}' is incomplete or damaged ({fact})", "copy it again, or leave it out"
             ) from error
 
     def arrays(self) -> Iterator[tuple[Path, "Array"]]:
@@ -84,7 +84,7 @@ class TreeFolder:
                 continue
             if leaf["value_metadata"].get("skip_deserialize"):
                 raise BadFile(
-                    f"{self.folder}: '{name}' is in the msgpack file of an old Orbax; restore it, and save it again"
+                    self.folder, f"'{name}' is in the msgpack file of an old Orbax", "restore it, and save it again"
                 )
             _ = self.folder / name  # which refuses a name that leads out of the folder
             opening.append((path, kind, tensorstore.open({**spec, "path": name}, read=True, context=context)))
@@ -94,7 +94,7 @@ class TreeFolder:
                 opened = future.result()
             if opened.dtype.name not in DTYPES or opened.dtype.name == "string":
                 raise BadFile(
-                    f"{self.folder}: '{name}' has the type {opened.dtype.name}, which ckptbuild does not read"
+                    self.folder, f"'{name}' has the type {opened.dtype.name}, which ckptbuild does not read", ""
                 )
             yield path, Array(self, name, opened, plain=kind == "scalar")
 

@@ -28,7 +28,7 @@ def read(entry: Entry) -> Checkpoint:
     from ckptbuild.formats.pytorch.reader import load
 
     if entry.name.endswith(".distcp"):  # archives in a row, of which the last would pass for the file
-        raise BadFile(f"{entry}: one shard of a torch.distributed.checkpoint; name its folder")
+        raise BadFile(entry, "one shard of a torch.distributed.checkpoint", "name its folder")
     return load(entry.open())
 
 

@@ -46,15 +46,16 @@ def _open_zip(file: File) -> Container:
     folder = next(iter(archive.members), "").split("/")[0]
     if f"{folder}/constants.pkl" in archive.members:
         raise BadFile(
-            f"{file.label}: a TorchScript archive, which ckptbuild does not read; "
-            "save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)"
+            file.label,
+            "a TorchScript archive, which ckptbuild does not read",
+            "save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)",
         )
     if archive.members and f"{folder}/data.pkl" not in archive.members:
-        raise BadFile(f"{file.label}: a zip archive, but not a PyTorch file; unpack it, and name the checkpoint inside")
+        raise BadFile(file.label, "a zip archive, but not a PyTorch file", "unpack it, and name the checkpoint inside")
     # After set_crc32_options(False), every member has 0 for its checksum.
     archive.has_checksums = any(info.CRC for info in archive.members.values())
     if f"{folder}/byteorder" in archive.members and archive.read(f"{folder}/byteorder") != b"little":
-        raise BadFile(f"{file.label}: saved on a big-endian machine; load it with PyTorch and save it again")
+        raise BadFile(file.label, "saved on a big-endian machine", "load it with PyTorch and save it again")
     data = archive.read(f"{folder}/data.pkl")
     return Container(
         _parsed(data),
@@ -96,7 +97,7 @@ def _leading_pickles(file: File) -> tuple[bytes, list[Loaded]]:
             return data, loaded
         except EOFError as error:
             if size >= file.size:
-                raise Unfinished(f"{file.label}: truncated: {error}; copy it again, or leave it out") from error
+                raise Unfinished(file.label, f"truncated: {error}", "copy it again, or leave it out") from error
             size = min(size * 4, limits.HEADER_BYTES + (size == limits.HEADER_BYTES))
 
 

@@ -25,9 +25,9 @@ def lay_out(checkpoint: Checkpoint) -> Layout:
     try:
         pickle = _flat(checkpoint, storages) if checkpoint.native is None else _like_input(checkpoint, storages)
     except RecursionError:
-        raise Error(f"{checkpoint.label}: its objects are nested too deep to write; export the weights") from None
+        raise Error(checkpoint.label, "its objects are nested too deep to write", "export the weights") from None
     except limits.Exceeded as error:
-        raise Error(f"{checkpoint.label}: its copy would be {error}; export the weights to safetensors") from None
+        raise Error(checkpoint.label, f"its copy would be {error}", "export the weights to safetensors") from None
     members: list[tuple[str, Sequence[bytes | Tensor]]] = [
         ("data.pkl", [pickle]),
         ("byteorder", [b"little"]),
@@ -60,7 +60,7 @@ def _flat(checkpoint: Checkpoint, storages: _Storages) -> bytes:
     for name, item in checkpoint.items.items():
         dtype = item.tensor.dtype
         if dtype.kind == "opaque" or dtype.name.startswith("q"):
-            raise Error(f"a flat state dict cannot hold '{name}' ({dtype.name}); leave it out with 'exclude'")
+            raise Error(f"a flat state dict cannot hold '{name}' ({dtype.name})", "leave it out with 'exclude'")
         args = (*storages.arguments(item.tensor), False, Call(_ORDERED, ()))
         state[name] = Call(_V2, args) if dtype in _TYPED else Call(_V3, (*args, Global("torch", dtype.name)))
     return pickles.dump(state, 2)
@@ -72,8 +72,9 @@ def _like_input(checkpoint: Checkpoint, storages: _Storages) -> bytes:
     for key, item in checkpoint.items.items():
         if tensors.setdefault(native.places[key], item.tensor) is not item.tensor:
             raise Error(
-                f"{checkpoint.label}: '{key}' is the same object as another tensor here, but not in every input; "
-                "list it under 'copy', or export the weights first"
+                checkpoint.label,
+                f"'{key}' is the same object as another tensor here, but not in every input",
+                "list it under 'copy', or export the weights first",
             )
     dropped = set() if checkpoint.has_optimizer else native.optimizers
     made: set[Persistent] = set()
@@ -84,7 +85,7 @@ def _like_input(checkpoint: Checkpoint, storages: _Storages) -> bytes:
             if is_module_class(value):  # which only the loader of the old container knows
                 return value.id[1]
             if tensor is None and is_storage(value) and value not in made:
-                raise Error(f"{checkpoint.label}: it holds a storage that cannot be written back; export the weights")
+                raise Error(checkpoint.label, "it holds a storage that cannot be written back", "export the weights")
             return storages.reference(tensor) if tensor is not None else value
         if tensor is None:
             return value

@@ -120,7 +120,7 @@ def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattenin
     if (structural := structural_keys(checkpoint, items)) is None:
         return None
     if options.rename:
-        raise Error("a TF2 checkpoint's keys belong to its object graph, and cannot be renamed; remove 'rename'")
+        raise Error("a TF2 checkpoint's keys belong to its object graph, and cannot be renamed", "remove 'rename'")
     slim = checkpoint if options.optimizer == "keep" else checkpoint.without_optimizer()
     return layout(slim.with_items({**{key: checkpoint.items[key] for key in structural}, **items}), options)
 
@@ -128,7 +128,7 @@ def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattenin
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     prefix = options.view(BundleOptions).prefix
     if re.search(r"[\0/\\*?\[]", prefix):
-        raise Error(f"TensorFlow would take the prefix {prefix!r} for a path or a pattern; choose a plain name")
+        raise Error(f"TensorFlow would take the prefix {prefix!r} for a path or a pattern", "choose a plain name")
     files = bundle_files(checkpoint, prefix)
     if checkpoint.native and _META in checkpoint.files:
         files.append(FileLayout(prefix + _META, [checkpoint.files[_META]]))
@@ -140,7 +140,7 @@ def layout(checkpoint: Checkpoint, options: Options) -> Layout:
 def bundle_files(checkpoint: Checkpoint, prefix: str) -> list[FileLayout]:
     tensors = {key: item.tensor for key, item in checkpoint.items.items()}
     if objects.KEY in tensors:
-        raise Error(f"TensorFlow keeps the name '{objects.KEY}' for itself; give that tensor another with 'rename'")
+        raise Error(f"TensorFlow keeps the name '{objects.KEY}' for itself", "give that tensor another with 'rename'")
     if checkpoint.native and (graph := checkpoint.native.graph):
         whole = checkpoint.has_optimizer and tensors.keys() == checkpoint.native.dtypes.keys()
         tensors[objects.KEY] = opaque.of_strings([graph.data if whole else graph.pruned(tensors)], ())

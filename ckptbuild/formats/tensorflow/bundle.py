@@ -31,7 +31,7 @@ def read(prefix: Entry) -> dict[str, Tensor]:
         raise ValueError("its index has no header")
     header = wire.record(rows.pop(b""))
     if header.get(2) or wire.record(header.get(3, b"")).get(2, 0) > _VERSION:
-        raise BadFile(f"{index.label}: big-endian, or of a later version of the format; ckptbuild does not read it")
+        raise BadFile(index.label, "big-endian, or of a later version of the format", "ckptbuild does not read it")
 
     @cache
     def shard(number: int) -> File:
@@ -76,7 +76,7 @@ def files(tensors: Mapping[str, Tensor], prefix: str) -> list[FileLayout]:
         foreign = tensor.dtype.kind == "opaque" and not isinstance(tensor, opaque.Opaque)
         if tensor.dtype not in shapes.CODES or foreign or not name or "\0" in name:
             raise Error(
-                f"a TensorFlow checkpoint cannot hold '{name}' ({tensor.dtype.name}); leave it out with 'exclude'"
+                f"a TensorFlow checkpoint cannot hold '{name}' ({tensor.dtype.name})", "leave it out with 'exclude'"
             )
         laid[wire.raw(name)] = tensor if isinstance(tensor, opaque.Opaque) else checksummed(tensor, CRC32C)
 

@@ -15,7 +15,7 @@ _COLLECTIONS = {"trainable": ["trainable_variables"], "model": ["trainable_varia
 def variable_names(meta: Entry, which: str) -> list[str]:
     """The checkpoint keys of the 'trainable' or 'model' variables. A TF1 `saved_model.pb` serves too."""
     if not meta.is_file():
-        raise Error(f"{meta}: no such file, and 'variables' needs the graph; name one with 'meta' or 'graph'")
+        raise Error(meta, "no such file, and 'variables' needs the graph", "name one with 'meta' or 'graph'")
     file = meta.open()
     try:
         graph = wire.LazyBytes(file, 0, file.size)
@@ -24,9 +24,9 @@ def variable_names(meta: Entry, which: str) -> list[str]:
         collections = {wire.text(pair[1]): pair.get(2, b"") for pair in map(wire.record, wire.repeated(graph, 4))}
         names = [name for wanted in _COLLECTIONS[which] for name in _keys(wire.whole(collections.get(wanted, b"")))]
     except (ValueError, LookupError, TypeError) as error:
-        raise BadFile(f"{meta}: not a whole, binary .meta file ({error}); restore it from a copy") from error
+        raise BadFile(meta, f"not a whole, binary .meta file ({error})", "restore it from a copy") from error
     if not names:
-        raise Error(f"{meta}: its graph lists no {which} variables; choose them with 'include' instead")
+        raise Error(meta, f"its graph lists no {which} variables", "choose them with 'include' instead")
     return list(dict.fromkeys(names))
 
 

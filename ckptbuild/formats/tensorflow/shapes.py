@@ -23,7 +23,7 @@ Slice = list[tuple[int, int]]  # along each axis, a start and a length or WHOLE
 
 def dtype_of(code: int, label: str, name: str) -> DType:
     if code not in _TYPES:
-        raise BadFile(f"{label}: '{name}' has TensorFlow's type {code}, which ckptbuild does not read")
+        raise BadFile(label, f"'{name}' has TensorFlow's type {code}, which ckptbuild does not read", "")
     return _TYPES[code]
 
 

@@ -48,7 +48,7 @@ class Block(NamedTuple):
     def load(self) -> bytes:
         data = self.file.read(self.offset, self.size + _TRAILER)
         if masked(CRC32C.compute(data[:-4])) != data[-4:]:
-            raise BadFile(f"{self.file.label}: a block fails its stored checksum; restore the file from a copy")
+            raise BadFile(self.file.label, "a block fails its stored checksum", "restore the file from a copy")
         return _inflate(data[: self.size]) if data[self.size] else data[: self.size]
 
 
@@ -73,7 +73,7 @@ def _block_at(file: File, handle: Data, position: int = 0) -> tuple[Block, int]:
 
 def blocks(file: File) -> Iterator[Block]:
     if not is_table(file):
-        raise Unfinished(f"{file.label}: truncated: it lacks the end of its table; copy it again, or leave it out")
+        raise Unfinished(file.label, "truncated: it lacks the end of its table", "copy it again, or leave it out")
     footer = file.read(file.size - _FOOTER, _FOOTER)
     listing, _ = _block_at(file, footer, _block_at(file, footer)[1])
     end = 0

@@ -46,7 +46,7 @@ def read(files: Sequence[File]) -> dict[str, Tensor]:
                 declared |= _declared(wire.record(row).get(1), file)
                 continue
             if not declared:
-                raise BadFile(f"{file.label}: a LevelDB table, but not a TensorFlow checkpoint; check the path")
+                raise BadFile(file.label, "a LevelDB table, but not a TensorFlow checkpoint", "check the path")
             saved = wire.record(wire.record(row)[2])
             name, part = wire.text(saved[1]), shapes.slice_of(wire.whole(saved.get(2, b"")))
             dtype, shape = declared[name]
@@ -67,7 +67,7 @@ def _rows(file: File) -> Iterator[tuple[bytes, wire.Data, Stored | None]]:
 
 def _declared(header: wire.Data | int | None, file: File) -> dict[str, tuple[DType, Shape]]:
     if isinstance(header, int):
-        raise BadFile(f"{file.label}: the index of a checkpoint, renamed; call it <prefix>.index, beside its data")
+        raise BadFile(file.label, "the index of a checkpoint, renamed", "call it <prefix>.index, beside its data")
     found = {}
     for listed in map(wire.record, wire.repeated(bytes(header or b""), 1)):
         name = wire.text(listed[1])

@@ -52,7 +52,7 @@ def read(label: str, manifest: Entry) -> Checkpoint:
     if isinstance(groups, dict):
         groups = groups.get("weightsManifest")
     if not groups:
-        raise BadFile(f"{manifest}: this TF.js model has no weights; save it again with them")
+        raise BadFile(manifest, "this TF.js model has no weights", "save it again with them")
     items: dict[str, Item] = {}
     for group in groups:
         shards = _Shards(f"{manifest}'s shards", [(manifest.parent / path).open() for path in group["paths"]])
@@ -76,7 +76,7 @@ def _tensors(manifest: Entry, weights: list[dict[str, Any]], shards: File) -> It
         quantization = fields.get("quantization")
         form = quantization["dtype"] if quantization else kind
         if kind not in _FORMS or (quantization and form not in _FORMS[kind]):
-            raise BadFile(f"{manifest}: '{name}' is {kind} stored as {form}, which TF.js does not read; export it anew")
+            raise BadFile(manifest, f"'{name}' is {kind} stored as {form}, which TF.js does not read", "export it anew")
         tensor: Tensor = Stored(DTYPES[form], shape, shards, offset)
         offset += tensor.nbytes
         if form == "float16":

@@ -29,7 +29,9 @@ def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     size = own.shard_size or _SHARD_SIZE
     count = -(-sum(tensor.nbytes for tensor in stored.values()) // size)
     if count > limits.SHARDS:
-        raise Error(f"{count:,} shards is past the limit of {limits.SHARDS:,}; raise 'shard_size', which is {size:,} B")
+        raise Error(
+            f"{count:,} shards is past the limit of {limits.SHARDS:,}", f"raise 'shard_size', which is {size:,} B"
+        )
     paths = [f"group1-shard{index + 1}of{count}.bin" for index in range(count)]
 
     def manifest() -> bytes:
@@ -48,7 +50,7 @@ def _loadable(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors = {name: item.tensor for name, item in checkpoint.items.items()}
     for name, tensor in tensors.items():
         if tensor.dtype.kind not in _TYPES:
-            raise Error(f"tfjs cannot hold '{name}' ({tensor.dtype.name}); leave it out with 'exclude'")
+            raise Error(f"tfjs cannot hold '{name}' ({tensor.dtype.name})", "leave it out with 'exclude'")
     if rounded := [name for name, tensor in tensors.items() if real(tensor.dtype) == FLOAT64]:
         progress.notice(f"TF.js has no float64, so these are rounded to float32: {listing(rounded)}")
     spans = ranges(tensor for tensor in tensors.values() if tensor.dtype.name in ("int64", "uint64", "uint32"))
@@ -58,7 +60,7 @@ def _loadable(checkpoint: Checkpoint) -> dict[str, Tensor]:
         dtype = _TYPES[tensor.dtype.kind]
         for end in spans.get(tensor, Range(0, 0)):
             if not -(2**31) <= end < 2**31:
-                raise Error(f"'{name}' holds {end}, which is beyond TF.js's int32; leave it out with 'exclude'")
+                raise Error(f"'{name}' holds {end}, which is beyond TF.js's int32", "leave it out with 'exclude'")
         if tensor.dtype == dtype:
             return tensor
         return Converted(tensor, dtype) if dtype == _INT32 else casts.of(name, [tensor], dtype)

@@ -72,8 +72,9 @@ class Averaging(Work):
         for part in parts.components(inputs[-1]):
             if not self.one_run and lora.is_factored(part.checkpoint):
                 raise Error(
-                    f"{inputs[-1].label}: '{part.place}' is an adapter, and those of different runs are joined, not "
-                    f"averaged; name their own folders, such as {part.checkpoint.label}"
+                    inputs[-1].label,
+                    f"'{part.place}' is an adapter, and those of different runs are joined, not averaged",
+                    f"name their own folders, such as {part.checkpoint.label}",
                 )
         if not self.one_run and len(inputs) > 1:
             self.check_origins(inputs)

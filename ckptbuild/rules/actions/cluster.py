@@ -89,7 +89,7 @@ def _submit(address: str, tasks: Sequence[_Task]) -> list[_Done]:
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise Error(f"{address}: no Dask scheduler answers there; check --scheduler") from error
+        raise Error(address, "no Dask scheduler answers there", "check --scheduler") from error
     with client:
         try:
             for worker, theirs in client.run(_release, on_error="return").items():
@@ -106,12 +106,12 @@ def _submit(address: str, tasks: Sequence[_Task]) -> list[_Done]:
                 if client.nthreads():
                     staffed = time.monotonic()
                 elif time.monotonic() - staffed > WORKERLESS_SECONDS:
-                    raise Error(f"{address}: the cluster has had no worker for {WORKERLESS_SECONDS} s; start one")
+                    raise Error(address, f"the cluster has had no worker for {WORKERLESS_SECONDS} s", "start one")
             return list(client.gather(futures))
         except distributed.KilledWorker as error:
-            raise Error(f"{address}: each worker that took the task died; see their logs, and their memory") from error
+            raise Error(address, "each worker that took the task died", "see their logs, and their memory") from error
         except (distributed.CancelledError, distributed.comm.CommClosedError) as error:
-            raise Error(f"{address}: the connection to the scheduler was lost; build again once it is back") from error
+            raise Error(address, "the connection to the scheduler was lost", "build again once it is back") from error
 
 
 def _release() -> str:
@@ -121,7 +121,7 @@ def _release() -> str:
 def _check_release(worker: str, theirs: object, ours: str) -> None:
     if theirs != ours:
         has = f"ckptbuild {theirs}" if isinstance(theirs, str) else "no working ckptbuild"
-        raise Error(f"{worker} has {has}, and the build has {ours}; install the same version on every worker")
+        raise Error(f"{worker} has {has}, and the build has {ours}", "install the same version on every worker")
 
 
 def _perform(release: str, payload: bytes) -> _Done:
@@ -132,7 +132,7 @@ def _perform(release: str, payload: bytes) -> _Done:
     try:
         os.mkdir(attempt)
     except FileNotFoundError:
-        raise Error("a worker cannot see the output's folder; mount the project at the same path on each") from None
+        raise Error("a worker cannot see the output's folder", "mount the project at the same path on each") from None
     path = os.path.join(attempt, os.path.basename(task.staged))
     entries.refresh()
     inputs, job = [Entry(*place) for place in task.inputs], progress.Progress()

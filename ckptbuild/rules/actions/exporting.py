@@ -45,7 +45,7 @@ class Exporting(Work):
         if self.variables is not None:
             if lacking := [name for name in self.variables if name not in checkpoint.items]:
                 raise Error(
-                    f"{checkpoint.label}: it lacks the graph's variable '{lacking[0]}'; check 'meta' or 'graph'"
+                    checkpoint.label, f"it lacks the graph's variable '{lacking[0]}'", "check 'meta' or 'graph'"
                 )
             slots = {key: item for key, item in items.items() if item.role is Role.OPTIMIZER}
             items = {name: checkpoint.items[name]._replace(role=Role.WEIGHT) for name in self.variables} | slots
@@ -66,7 +66,7 @@ class Exporting(Work):
         if not chosen:
             those = f"; they are {listing(item.name for item in items.values())}" if items else ""
             fact = "'include' and 'exclude' leave none of its weights" if items else "it holds no weights"
-            raise Error(f"{label}: {fact}{those}")
+            raise Error(label, f"{fact}{those}", "")
         return chosen
 
     def _check(self, label: str, offered: Mapping[str, Item], chosen: Mapping[str, Item]) -> None:
@@ -74,11 +74,12 @@ class Exporting(Work):
         for item in chosen.values():
             if item.packed:
                 raise Error(
-                    f"{label}: '{item.name}' is part of a quantised or sparse weight, which has no flat "
-                    "form; export the dense model, or leave it out with 'exclude'"
+                    label,
+                    f"'{item.name}' is part of a quantised or sparse weight, which has no flat form",
+                    "export the dense model, or leave it out with 'exclude'",
                 )
             if item.unit and item.tensor.dtype.floating and "quantize" in self.options.given:
-                raise Error(f"{label}: '{item.name}' is part of a weight that is quantised already; remove 'quantize'")
+                raise Error(label, f"'{item.name}' is part of a weight that is quantised already", "remove 'quantize'")
         units = {item.unit for item in chosen.values() if item.unit}
         if parted := [item.name for key, item in offered.items() if item.unit in units and key not in chosen]:
             progress.notice(f"left out, though other parts of their quantised weights are kept: {listing(parted)}")

@@ -21,7 +21,7 @@ class Joining(Averaging):
         policy = replace(self.policy, copy=[*self.policy.copy, lora.FACTOR.pattern + "$"])
         joined = lora.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
         if self.format.name != joined.format:
-            raise Error("adapters from different runs are joined under a new config; give 'output' a folder's name")
+            raise Error("adapters from different runs are joined under a new config", "give 'output' a folder's name")
         progress.notice("these adapters are from different runs, so they are joined exactly, at the sum of their ranks")
         return joined
 

@@ -79,7 +79,7 @@ def _added(
         fading = work.method.fading(len(inputs))
         formula = replace(formula, labels=[state.label, *formula.labels], weights=[fading, *formula.weights])
     if differing := [name for name, seen in fixed.items() if len(seen) > 1]:
-        raise Error(f"{inputs[-1].label}: '{differing[0]}' is quantised and has changed; list it under 'copy'")
+        raise Error(inputs[-1].label, f"'{differing[0]}' is quantised and has changed", "list it under 'copy'")
     maker, wide = Sums(formula), {"float": FLOAT64, "complex": DTYPES["complex128"]}
     sums = {name: maker.of(name, tensors, wide[tensors[-1].dtype.kind]) for name, tensors in terms.items()}
     return sums, {name: min(seen) for name, seen in fixed.items()}
@@ -88,7 +88,7 @@ def _added(
 def _check_fit(state: Entry | None, sums: dict[str, Tensor], terms: dict[str, list[Tensor]], label: str) -> None:
     for name in (*sums, *terms):
         if name not in sums or name not in terms or sums[name].shape != terms[name][-1].shape:
-            raise Error(f"{label}: '{name}' does not match the sum in {state}; leave it out, or move that file away")
+            raise Error(label, f"'{name}' does not match the sum in {state}", "leave it out, or move that file away")
 
 
 def _average(

@@ -27,8 +27,9 @@ def store_of(path: str) -> RemoteStore:
     found = _ROOT.match(path)
     if not found or _SIGNED.search(path):  # it may hold a secret, so it is not shown
         raise Error(
-            f"{path.partition('://')[0]}://…: not a URL that ckptbuild reads; write s3://BUCKET/PATH, "
-            "gs://BUCKET/PATH, az://CONTAINER/PATH or hf://OWNER/MODEL@REVISION/PATH, with no credentials in it"
+            f"{path.partition('://')[0]}://…: not a URL that ckptbuild reads",
+            "write s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or hf://OWNER/MODEL@REVISION/PATH, with no "
+            "credentials in it",
         )
     root = found[0]
     with _connecting:

@@ -39,7 +39,7 @@ class Bucket:
             self.client = kind(name, client_options=_CLIENT, retry_config=RETRY, **settings)
         except Exception as error:  # whose message may quote a secret
             fact = error if isinstance(error, aws.SignInFailed) else "a setting is missing or wrong"
-            raise Error(f"{root}: cannot sign in ({fact}); check {self.credentials}") from None
+            raise Error(root, f"cannot sign in ({fact})", f"check {self.credentials}") from None
 
     def _url(self, key: str) -> str:
         return f"{self.root}/{key}".rstrip("/")

@@ -44,10 +44,10 @@ def persist(request: Callable[[], T], url: str, credentials: str) -> T:
         status = _STATUS.search(text)
         facts = [status[1] or status[2], *_CODE.findall(text)[:1]] if status else []
         if facts and facts[0].startswith("4") and _PASSING.isdisjoint(facts):
-            raise Error(f"{url}: refused ({' '.join(facts)}); check the URL and {credentials}")
+            raise Error(url, f"refused ({' '.join(facts)})", f"check the URL and {credentials}")
         if lasting := [message for sign, message in _LASTING.items() if sign in text.lower()]:
-            raise Error(f"{url}: {lasting[0]}")
+            raise Error(url, lasting[0], "")
         if (pause := next(pauses, None)) is None:
             fact = " ".join(facts) or (found[0].lower() if (found := _NETWORK.search(text)) else kind)
-            raise Error(f"{url}: still failing after retries ({fact}); check the network and {credentials}")
+            raise Error(url, f"still failing after retries ({fact})", f"check the network and {credentials}")
         time.sleep(pause * random.uniform(0.5, 1))

@@ -64,7 +64,7 @@ class Repository:
                     if reply.is_success or url == origin:
                         reply.raise_for_status()
                         if reply.status_code != 206 and len(buffer) != stamp.size:
-                            raise Error(f"{label}: the server ignores ranged requests; download the model to a folder")
+                            raise Error(label, "the server ignores ranged requests", "download the model to a folder")
                         place = str(reply.url)
                         return drain(reply.iter_bytes(), buffer)
 
@@ -83,4 +83,4 @@ class Repository:
         self.remove(key)
 
     def remove(self, key: str) -> None:
-        raise Error(f"{self.root}: ckptbuild only reads from the Hub; keep the cache in a bucket or a folder")
+        raise Error(self.root, "ckptbuild only reads from the Hub", "keep the cache in a bucket or a folder")

@@ -46,7 +46,7 @@ def _compile(variant: Variant, scalars: int, outs: int) -> Any:
     binding.initialize_native_asmprinter()
     features, text = binding.get_host_cpu_features(), str(build.module)
     if "x half>" in text and not features.get("f16c", True):
-        raise Error("float16 needs a processor with F16C instructions; in a virtual machine, expose the host's")
+        raise Error("float16 needs a processor with F16C instructions", "in a virtual machine, expose the host's")
     target = binding.Target.from_default_triple()
     machine = target.create_target_machine(cpu=binding.get_host_cpu_name(), features=features.flatten(), jit=True)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(text), machine)

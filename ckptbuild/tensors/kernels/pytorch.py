@@ -24,7 +24,9 @@ class TorchBackend:
         self.torch = torch = require("torch", "torch")
         self.device = torch.device(name)
         if self.device.type == "cuda" and (self.device.index or 0) >= (found := torch.cuda.device_count()):
-            raise Error(f"device '{name}': PyTorch sees {found} CUDA devices here; use 'device: cpu' or '--device cpu'")
+            raise Error(
+                f"device '{name}': PyTorch sees {found} CUDA devices here", "use 'device: cpu' or '--device cpu'"
+            )
 
     def _stream(self, scratch: Scratch) -> Any:
         torch = self.torch
