@@ -12,7 +12,7 @@ import pytest
 from ckptbuild.cli.arguments import COMMANDS
 from ckptbuild.manifest import schema
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 

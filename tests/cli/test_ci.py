@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 from ckptbuild.cli.arguments import COMMANDS, parse
 from ckptbuild.rules.actions.work import Work
 
-REPOSITORY = Path(__file__).parent.parent
+REPOSITORY = Path(__file__).parents[2]
 WORKFLOW = REPOSITORY / "examples/github-actions/checkpoints.yml"
 SHELL = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 MANIFEST = """

@@ -3,34 +3,15 @@
 import importlib
 import importlib.util
 import json
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from node import load_in_node
 from safetensors.numpy import load_file, save_file
 
-TESTS = Path(__file__).parent
 FORMS = [None, "uint8", "uint16", "float16"]
-
-LOAD = """
-const fs = require("fs"), tf = require("@tensorflow/tfjs"), folder = process.argv[1];
-const read = (name) => fs.readFileSync(`${folder}/${name}`);
-const load = tf.io.weightsLoaderFactory(async (names) => names.map((name) => new Uint8Array(read(name)).buffer));
-load(JSON.parse(read("weights_manifest.json")), "").then((weights) => console.log(JSON.stringify(
-  Object.entries(weights).map(([name, x]) => [name, x.dtype, x.shape, Buffer.from(x.dataSync().buffer).toString("hex")])
-)));
-"""
-
-
-def load_in_node(folder):
-    if not (shutil.which("node") and (TESTS / "node_modules/@tensorflow/tfjs").exists()):
-        pytest.skip("needs Node; then run scripts/setup-tfjs")
-    listed = json.loads(subprocess.check_output(["node", "-e", LOAD, folder], cwd=TESTS))
-    return {name: np.frombuffer(bytes.fromhex(data), dtype).reshape(shape) for name, dtype, shape, data in listed}
 
 
 @pytest.fixture

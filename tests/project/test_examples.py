@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from node import HAS_TFJS, load_in_node, predict_in_node
 from tensorflow_models import contents, mean, same
-from test_tfjs_model import predict_in_node
-from test_tfjs_weights import load_in_node
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -110,11 +109,10 @@ def test_tf1_slim(project, trained):
 
 
 @pytest.mark.skipif(
-    not (importlib.util.find_spec("tensorflowjs") and shutil.which("node") and (ROOT / "tests/node_modules").exists()),
+    not (importlib.util.find_spec("tensorflowjs") and HAS_TFJS),
     reason="needs Node; then run scripts/setup-tfjs",
 )
-def test_gin_saved_model(project, trained, monkeypatch):
-    monkeypatch.setenv("NODE_PATH", str(ROOT / "tests/node_modules"))
+def test_gin_saved_model(project, trained):
     create = trained("gin-saved-model")["create_model"]
     assert build(project)["web"]["details"]["prediction_error"] < 1e-4
     model = create()

@@ -2,39 +2,18 @@
 
 import importlib.util
 import json
-import shutil
-import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import numpy as np
 import pytest
-
-TESTS = Path(__file__).parent
+from node import HAS_TFJS, predict_in_node
 
 tf = pytest.importorskip("tensorflow")
 pytestmark = pytest.mark.skipif(
-    not (importlib.util.find_spec("tensorflowjs") and shutil.which("node") and (TESTS / "node_modules").exists()),
+    not (importlib.util.find_spec("tensorflowjs") and HAS_TFJS),
     reason="needs Node; then run scripts/setup-tfjs",
 )
-
-PREDICT = """
-const fs = require("fs"), tf = require("@tensorflow/tfjs"), [folder, input] = process.argv.slice(1);
-const fetchFunc = async (path) => new Response(fs.readFileSync(path));
-tf.loadGraphModel(tf.io.http(`${folder}/model.json`, { fetchFunc }))
-  .then((model) => model.executeAsync(tf.tensor(JSON.parse(input))))
-  .then((output) => console.log(JSON.stringify(output.arraySync())));
-"""
-
-
-@pytest.fixture(autouse=True)
-def node_finds_tfjs(monkeypatch):
-    monkeypatch.setenv("NODE_PATH", str(TESTS / "node_modules"))
-
-
-def predict_in_node(folder, inputs):
-    return json.loads(subprocess.check_output(["node", "-e", PREDICT, folder, json.dumps(inputs.tolist())]))
 
 
 def declare(project, keys=""):

@@ -1,6 +1,6 @@
 """Generated run folders whose true answer is known. Each job gives that answer, or a refusal that leads to it.
 
-To try more of them: LAYOUT_SEEDS=3000 pytest tests/test_run_layouts.py
+To try more of them: LAYOUT_SEEDS=3000 pytest tests/runs/test_run_layouts.py
 """
 
 import json

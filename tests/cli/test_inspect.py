@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import ckptbuild
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def save(path, seed=0, **extra):

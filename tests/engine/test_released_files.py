@@ -8,7 +8,7 @@ import pytest
 import tiny
 from faults import content
 
-RELEASED = Path(__file__).parent / "released/project"
+RELEASED = Path(__file__).parents[1] / "released/project"
 
 
 @pytest.fixture(params=["with its ledger", "as a clone has it"])

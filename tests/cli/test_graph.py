@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from pages import AWKWARD, program
 
-MERMAID = Path(__file__).parent / "node_modules/@mermaid-js/tiny/dist/mermaid.tiny.js"
+MERMAID = Path(__file__).parents[1] / "node_modules/@mermaid-js/tiny/dist/mermaid.tiny.js"
 MANIFEST = """
     sources: {run: 'runs/*', other: {path: [a.pt, b.pt]}}
     averages:

@@ -94,7 +94,7 @@ def test_init_writes_a_manifest_whose_outputs_load(project, run):
     assert set(project.states().values()) == {"fresh"}
 
     text = (project / "ckptbuild.yaml").read_text()
-    page = (Path(__file__).parent.parent / "docs/example.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/example.md").read_text()
     assert yaml.safe_load(text) == yaml.safe_load(page.split("```yaml")[1].split("```")[0])
     project.manifest(text.replace("# exports:", "exports:").replace("#   small:", "  small:"))
     assert project.states() == {"last5": "fresh", "best3": "fresh", "small": "built"}

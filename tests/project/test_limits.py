@@ -193,7 +193,7 @@ def test_compressed_inputs_share_temporary_files(project):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[1] / "docs/limits.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
     for name in filter(str.isupper, vars(limits)):
         value = getattr(limits, name)
         shown = f"{value >> 20:,} MiB" if name.endswith("BYTES") else f"{value:,}"
