@@ -60,12 +60,17 @@ class Retention:
             return None
         for old in self._intact(target):
             before, after = target.rank(old.record), target.rank(new)
-            if before and after and after.scores and before.basis == after.basis and any(self._lost(old, new)):
+            if before and after and after.scores and before.basis == after.basis and self._only_run_lost(old, new):
                 return Keep("the trainer has deleted some of its inputs, and the rest score no better", old.record)
             # A trainer deletes its oldest just after each save, and every such moment would otherwise leave a backup.
-            if not before and _only_lost_its_oldest(old.record, new) and any(self._lost(old, new)):
+            if not before and _only_lost_its_oldest(old.record, new) and self._only_run_lost(old, new):
                 return Keep("the trainer has deleted its oldest input; the next checkpoint replaces it", old.record)
         return None
+
+    def _only_run_lost(self, old: Provenance, new: Record) -> bool:
+        """Whether inputs are lost, and the base is not among them: with another base, the new output is wanted."""
+        lost = list(self._lost(old, new))
+        return bool(lost) and not any(row.get("base") for row in lost)
 
     def _intact(self, target: Target) -> Iterator[Provenance]:
         """The record of the bytes at the target's output, if its present recipe and sources made them."""
@@ -103,7 +108,8 @@ class Retention:
             return
         successor = new if new and _lineage_of(new) == _lineage_of(record) else None
         if successor and (rank := rule.rank(record)):
-            rows, successor = [] if _is_better(rule.rank(successor), rank) else rows, None
+            better = _is_better(rule.rank(successor), rank)
+            rows, successor = [row for row in rows if row.get("base") or not better], None
         for row in rows:
             if upstream := old.upstream.get(row["path"]):
                 path, digest = resolve(workspace.root, upstream[0]), upstream[1]
@@ -162,6 +168,9 @@ def _are_several_runs(rows: Sequence[Row]) -> bool:
 
 def _is_passed(row: Row, old: Sequence[Row], new: Sequence[Row]) -> bool:
     """Whether the window has moved on, in the run that this input came from."""
+    if row.get("base"):
+        return False
+    old, new = _without_base(old), _without_base(new)
     if len(set(map(series, old))) > 1 and any(series(other) == series(row) for other in new):
         old, new = ([other for other in rows if series(other) == series(row)] for rows in (old, new))
     elif _are_several_runs(old):  # and this one is gone
@@ -174,8 +183,12 @@ def _is_passed(row: Row, old: Sequence[Row], new: Sequence[Row]) -> bool:
     return row["path"] not in after and after[-1] not in before and series(new[-1]) == series(row)
 
 
+def _without_base(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if not row.get("base")]
+
+
 def _only_lost_its_oldest(old: Record, new: Record) -> bool:
-    before, after = ([(row["path"], row.get("step")) for row in record["inputs"]] for record in (old, new))
+    before, after = ([(row["path"], row.get("step")) for row in _without_base(r["inputs"])] for r in (old, new))
     return 0 < len(after) < len(before) and before[-len(after) :] == after
 
 

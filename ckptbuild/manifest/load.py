@@ -110,6 +110,8 @@ def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, An
         "output": output,
     }
     options = schema.as_declared(options, {"properties": schema.keys(kind)})
+    if isinstance(base := options.get("base"), str) and base not in ("", "auto") and "/" not in base:
+        options["base"] = f"./{base}"  # a single job has no names, so it is a path
     if isinstance(options.get("evaluate"), str):
         options["evaluate"] = Variables(document, {}).script(options["evaluate"], (), {}, ["checkpoint"])
     declared = {

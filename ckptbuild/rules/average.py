@@ -8,6 +8,8 @@ from ckptbuild import environment, formats
 from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import Format
+from ckptbuild.options import BadOption
+from ckptbuild.rules import bases
 from ckptbuild.rules.needs import needs_of
 from ckptbuild.rules.options import AverageOptions
 from ckptbuild.rules.streaming import Streaming
@@ -29,6 +31,10 @@ class Average(Streaming):
         self.check_choice(self.options.method)
         self.method = self.options.chosen_method()
         self.method.check()
+        if self.options.base and self.options.optimizer == "average":
+            raise BadOption("optimizer", "with a base, only weights are combined", "remove 'optimizer'")
+        if self.options.base and self.accumulates:
+            raise BadOption("base", "a running average has no base", "export it with 'base' in a further target")
 
     def suffixes(self) -> Sequence[str]:
         return formats.average_suffixes()
@@ -49,24 +55,27 @@ class Average(Streaming):
         return output, formats.asked_by(output.path, from_file=bool(facts.suffix)) or formats.average_of(own)
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
-        return self.input(context, member, self.destination(member)[1], whole=newest)
+        return self.input(context, member, None if self.options.base else self.destination(member)[1], whole=newest)
 
     def plan(self, context: Context) -> Build:
         members = self.selection(context, ordered=self.method.ordered)
-        output, form = self.destination(members[-1])
+        base = bases.find(self, context, members)
+        every = [*base, *members]
+        output, form = self.destination((base or members)[-1])
         given = self.method.weights(len(members))
         divisor = self.method.divisor(given)
-        inputs = [
-            self.input(context, member, form, whole=index == len(members) - 1, weight=weight / divisor)
+        inputs = [self.input(context, member, form, whole=True, base=True) for member in base]
+        inputs += [
+            self.input(context, member, form, whole=not base and index == len(members) - 1, weight=weight / divisor)
             for index, (member, weight) in enumerate(zip(members, given, strict=True))
         ]
         needs = needs_of(self, context)
         # Adapters of one run and of several are combined differently, so there the paths count as well.
-        if config := adapter_config(members[-1]):
+        if not base and (config := adapter_config(members[-1])):
             needs.append(Input(config, digests.of_value(of_one_run(members))))
 
         def action(staged: str) -> Result:
-            return Result(self.run(context, members, self.work(context, members, form), staged))
+            return Result(self.run(context, every, self.work(context, every, form), staged))
 
         return Build(output, f"{self.method_name} of {self.describe(members)}", action, inputs, needs)
 
@@ -83,7 +92,8 @@ class Average(Streaming):
             AverageOptions(given, device=context.settings.device or self.options.device),
             of_one_run(members),
         )
-        kind = joining.Joining if not one_run and joining.is_needed(members[-1].save.open()) else Averaging
+        joins = not (one_run or options.base) and joining.is_needed(members[-1].save.open())
+        kind = joining.Joining if joins else Averaging
         return kind(options, form, [self.keys(member) for member in members], one_run)
 
 

@@ -44,10 +44,14 @@ class Rule(Target):
         hidden = {
             key: value for key, value in given.items() if self.variables and "${env." in str(self.recipe.get(key))
         }
-        for key in ("output", "from"):
+        for key in ("output", "from", "base"):
             hidden.pop(key, None)
         self.environment = digests.of_value(sorted(hidden.items())) if hidden else ""
-        used = environment.names(str([self.recipe.get(key) for key in ("sources", "from")])) if self.variables else []
+        used = (
+            environment.names(str([self.recipe.get(key) for key in ("sources", "from", "base")]))
+            if self.variables
+            else []
+        )
         places = [Entry.at(self.root, value).label for name, value in sorted(self.variables.items()) if name in used]
         self.source_location = digests.of_value(places) if places else ""
         if is_url(self.options.output):

@@ -8,6 +8,7 @@ from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import Converter, Flattening, Format, Sharding
 from ckptbuild.options import BadOption, Options
+from ckptbuild.rules import bases
 from ckptbuild.rules.base import listed
 from ckptbuild.rules.needs import files_at, needs_of
 from ckptbuild.rules.options import ExportOptions
@@ -38,6 +39,8 @@ class Export(Streaming):
             raise BadOption("graph", "'meta' and 'graph' both say where the variables are listed", "keep one")
         if self.flattening.python and not self.flattening.graph and not asked.converter:
             raise BadOption("python", f"the format {asked.name} is written by ckptbuild itself", "remove 'python'")
+        if options.base and asked.converter:
+            raise BadOption("base", f"the format {asked.name} is converted from one checkpoint", "remove 'base'")
         for name in options.from_:
             if not options.best and isinstance(sweep := self.names.get(name), list) and len(sweep) > 1:
                 remedy = f"name one, as in 'from: {sweep[-1]}', or give the export a matrix of its own"
@@ -58,7 +61,9 @@ class Export(Streaming):
         if len(members) > 1:
             raise Error(f"an export takes one checkpoint, and the selection has {len(members)}", "average them first")
         member = members[-1]
-        item = self.reading(context, member, newest=True)
+        base = bases.find(self, context, members)
+        every, item = [*base, member], self.reading(context, member, newest=True)
+        inputs = [*(self.input(context, one, self.format, whole=True, base=True) for one in base), item]
         summary = ", ".join(filter(None, [self.recipe.get("format", self.asked.name), *map(self.recipe.get, _SHOWN)]))
         summary += "" if member.origin else f" of {self.describe([member])}"
 
@@ -67,15 +72,15 @@ class Export(Streaming):
                 self.work(context, [member], self.format).check_weights(member.save.open())
                 item.measured(context.memo)  # which also checks the stored checksums
                 return self._convert(context, self.format.converter, member, staged)
-            variables, found = self._variables(context, member, staged)
-            details = self.run(context, [member], self.work(context, [member], self.format, variables), staged)
+            variables, found = self._variables(context, every[0], staged)
+            details = self.run(context, every, self.work(context, every, self.format, variables), staged)
             return Result({**found.details, **details}, discovered=found.discovered)
 
         files = [key for key in self._input_keys() if self.format.converter]
         needs = needs_of(self, context, [name for key in files for name in listed(self.options.given.get(key))])
-        if meta := self._meta(context, member):  # it may lie in an average, which `needs` passes over
+        if meta := self._meta(context, every[0]):  # it may lie in an average, which `needs` passes over
             needs.append(files_at(context, meta))
-        return Build(self.outputs[0], summary, action, [item], needs)
+        return Build(self.outputs[0], summary, action, inputs, needs)
 
     def work(
         self, context: Context, members: Sequence[Member], form: Format, variables: list[str] | None = None

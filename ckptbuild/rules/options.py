@@ -50,6 +50,14 @@ class StreamingOptions(TargetOptions, Selection):
         names_checkpoints=True,
         minItems=1,
     )
+    base: str = option(
+        "The model that the inputs were tuned from, which gives the output its structure and side files: a source, a "
+        "target, a path with a / in it, or auto for the one that an adapter names.",
+        "",
+        names_checkpoints=True,
+        reads=12,
+        minLength=1,
+    )
     nonfinite: Literal["error", "allow"] = option(
         "What a NaN in a weight does, or an infinity that the inputs do not all share.", "error"
     )

@@ -9,6 +9,7 @@ from ckptbuild.engine.lock import Record
 from ckptbuild.engine.target import Build, Context, Input, Rank, Result
 from ckptbuild.errors import Error, listing
 from ckptbuild.methods.base import Search
+from ckptbuild.rules import bases
 from ckptbuild.rules.average import Average
 from ckptbuild.rules.command import Invocation
 from ckptbuild.runs.member import Member
@@ -38,7 +39,9 @@ class Searching(Average):
 
     def plan(self, context: Context) -> Build:
         members = self.selection(context, ordered=False)
-        output, form = self.destination(members[-1])
+        base = bases.find(self, context, members)
+        output, form = self.destination((base or members)[-1])
+        first = [self.input(context, member, form, whole=True, base=True) for member in base]
         inputs = [self.input(context, member, form, whole=True) for member in members]
         command = Invocation(self, context, "evaluate")
         needs, memo = [*command.needs, *command.scripts], context.memo
@@ -58,14 +61,14 @@ class Searching(Average):
             trials: dict[tuple[int, ...], dict[str, Any]] = {}
 
             def write(soup: list[int]) -> dict[str, Any]:
-                chosen = [members[index] for index in soup]
+                chosen = [*base, *(members[index] for index in soup)]
                 return self.run(context, chosen, self.work(context, chosen, form), staged)
 
             def evaluate(soup: list[int]) -> float | None:
                 write(soup)
                 printed = command.run(staged).strip()
                 durable.remove(staged)
-                verify(item.entry for item in (*(inputs[index] for index in soup), *needs))
+                verify(item.entry for item in (*first, *(inputs[index] for index in soup), *needs))
                 if not (found := _SCORE.search(printed.rpartition("\n")[2])):
                     shown = context.workspace.masked(printed).rpartition("\n")[2]  # before it is cut
                     raise Error(f"'evaluate' must print a score last, and it printed {shown[-80:]!r}")
@@ -73,7 +76,8 @@ class Searching(Average):
 
             def loss(soup: list[int]) -> float:
                 """Scores are remembered by content: in the lock, and in the memo till then."""
-                key = digests.of_value([terms, [(inputs[index].topic, inputs[index].measured(memo)) for index in soup]])
+                used = (*first, *(inputs[index] for index in soup))
+                key = digests.of_value([terms, [(item.topic, item.measured(memo)) for item in used]])
                 if key not in known:
                     (known[key],) = memo.get(f"score {key}") or [evaluate(soup)]
                     memo.put(f"score {key}", [known[key]], {})
@@ -88,7 +92,7 @@ class Searching(Average):
             progress.notice(f"kept {len(soup)} of {len(members)}: {listing(members[i].entry.name for i in soup)}")
             unused = {"weight": 0.0, "unused": True}
             notes = [{"weight": 1 / len(soup)} if index in soup else unused for index in range(len(inputs))]
-            return Result(write(soup) | {"trials": list(trials.values())}, notes)
+            return Result(write(soup) | {"trials": list(trials.values())}, [{}] * len(first) + notes)
 
         summary = f"{self.recipe['method']} soup from {self.describe(members)}"
-        return Build(output, summary, action, inputs, needs, hidden=command.hidden())
+        return Build(output, summary, action, [*first, *inputs], needs, hidden=command.hidden())

@@ -44,11 +44,18 @@ class Streaming(Rule):
         given = {
             place: value for key, value in self.options.given.items() if (place := self.fields[key].reads) is not None
         }
+        given |= {self.fields["base"].reads or 0: True} if self.options.base else {}  # its name changes no reading
         return [given.get(place) for place in range(max([_RELEASED_READS - 1, *given]) + 1)]
 
     def input(self, context: Context, member: Member, form: Format | None, *, whole: bool, **notes: Any) -> Input:
         """`whole` is for the checkpoint that gives the output its structure. Of the others only weights are read."""
-        reading = [self.rule, form.name if form else "", whole, self.keys(member), self._reads]
+        reading = [
+            self.rule,
+            form.name if form and not self.options.base else "",
+            whole,
+            self.keys(member),
+            self._reads,
+        ]
 
         def measure() -> str:
             work = self.work(context, [member], form or formats.named(member.save.facts().format))
@@ -94,13 +101,15 @@ class Streaming(Rule):
             if stamp_of(entry)
         )
         newest = row == record["inputs"][-1]
+        newest = bool(row.get("base")) if self.options.base else newest  # whichever gives the structure
         return any(self.reading(context, m, newest=newest).measured(context.memo) == row["digest"] for m in members)
 
     def rank(self, record: Record) -> Rank | None:
         if not self.options.best:
             return None
         sign = -1 if self.options.best.mode == "min" else 1
-        return Rank(sorted((sign * row.get("score", 0.0) for row in record["inputs"]), reverse=True))
+        rows = (row for row in record["inputs"] if not row.get("base"))
+        return Rank(sorted((sign * row.get("score", 0.0) for row in rows), reverse=True))
 
     def selection(self, context: Context, *, ordered: bool, newest: bool = False) -> list[Member]:
         """The checkpoints that the keys pick. An output is never among them, so it may not displace one."""

@@ -67,6 +67,12 @@ def check(checkpoints: Sequence[Checkpoint], policy: average.Policy, *, allow: b
         )
 
 
+def check_base(terms: _Matrices, labels: Sequence[str]) -> None:
+    """Refuse inputs that were not tuned from their base, which comes first."""
+    matrices = {name: [*tensors[1:], tensors[0]] for name, tensors in terms.items() if _is_matrix(tensors[0])}
+    _check_matrices(matrices, [*labels[1:], labels[0]])
+
+
 def _is_matrix(tensor: Tensor) -> bool:
     """Unlike a bias or a norm's scale, in however many dimensions."""
     return tensor.dtype.kind == "float" and tensor.count > 0 and sum(size > 1 for size in tensor.shape) > 1

@@ -1,7 +1,7 @@
 """An average: the newest input, with its weights combined with those of the others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptbuild import formats
@@ -11,10 +11,10 @@ from ckptbuild.formats.description import Flattening
 from ckptbuild.formats.huggingface import configs, lora
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.methods import Method
-from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_units
+from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_keys, with_units
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.options import AverageOptions
-from ckptbuild.tensors import average, names, nans, origins, placeholders
+from ckptbuild.tensors import average, bases, names, nans, origins, placeholders
 from ckptbuild.tensors.checkpoint import Checkpoint, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -52,7 +52,7 @@ class Averaging(Work):
 
     def keyed(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         """The inputs with their `key` applied. At least one must have it."""
-        result = [_keyed(checkpoint, keys) for checkpoint, keys in zip(checkpoints, self.keys, strict=False)]
+        result = [with_keys(checkpoint, keys) for checkpoint, keys in zip(checkpoints, self.keys, strict=False)]
         if all(new is old for new, old in zip(result, checkpoints, strict=True)):
             names.with_key(checkpoints[-1], self.keys[-1])
         return [with_units(checkpoint) for checkpoint in result]
@@ -83,7 +83,7 @@ class Averaging(Work):
         origins.check(inputs, self.policy, allow=self.options.unrelated == "allow")
 
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
-        checkpoint = with_units(_keyed(checkpoint, keys))
+        checkpoint = with_units(with_keys(checkpoint, keys))
         if not whole:
             combined = {
                 name: checkpoint.items[key].tensor for name, key in sorted(self.policy.combined(checkpoint).items())
@@ -99,9 +99,26 @@ class Averaging(Work):
         return self.format == own or (self.format.name == own.averaged_as and "optimizer" in self.options.given)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
+        if self.based:
+            return self.finish(self.merged(*checkpoints))
         inputs, given = self.keyed(checkpoints), self.method.weights(len(checkpoints))
         self.check(inputs)
         return self.finish(self.combined(inputs, self.formula(inputs, given, self.method.divisor(given))))
+
+    def merged(self, base: Checkpoint, *given: Checkpoint) -> Checkpoint:
+        """The base, with the inputs' combined weights in place of its own."""
+        base, *inputs = self.keyed([base, *(self.on_base(base, checkpoint) for checkpoint in given)])
+        policy, labels = self.policy, [checkpoint.label for checkpoint in (base, *given)]
+        for checkpoint in (base, *inputs):
+            placeholders.refuse(checkpoint.label, checkpoint.weights().values())
+        notice_unmatched("copy", policy.copy, [*average.spellings(base), *average.spellings(inputs[-1])])
+        template, terms = bases.match(base, inputs, policy)
+        if self.options.unrelated != "allow":
+            origins.check_base(terms, labels)
+        weights = self.method.weights(len(inputs))
+        formula = replace(self.formula([template], weights, self.method.divisor(weights)), labels=labels[1:])
+        terms = {name: tensors[1:] for name, tensors in terms.items()}
+        return average.average(template, terms, formula, policy, self.method.combine)
 
     def combined(self, inputs: Sequence[Checkpoint], formula: Formula) -> Checkpoint:
         return average.average(
@@ -113,7 +130,7 @@ class Averaging(Work):
         if self.format.name == result.format:
             return formats.layout(result.format, result, self.options)
         if self.format.name != formats.named(result.format).averaged_as:
-            keys = self.keys[-1] if len(self.keys[-1]) > 1 else []
+            keys = own if len(own := self.keys[0 if self.based else -1]) > 1 else []
             return Exporting(Flattening(nonfinite="allow"), self.format, [keys]).lay_out([result])  # checked already
         # Its own format cannot be written, so each state dict goes under its path in a flat file.
         several = len(names.groups(result)) > 1
@@ -125,10 +142,3 @@ class Averaging(Work):
         }
         named = {key: item._replace(name=names.full_name(item)) if several else item for key, item in items.items()}
         return flat(result, named, self.format, Flattening())
-
-
-def _keyed(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:
-    """A bare state dict needs no key, even where its peers do."""
-    if len(keys) == 1 and names.groups(checkpoint) == [""] and not names.under(checkpoint, keys[0]):
-        return checkpoint
-    return names.with_key(checkpoint, keys)

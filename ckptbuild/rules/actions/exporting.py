@@ -10,7 +10,7 @@ from ckptbuild.formats.description import Flattening, Format
 from ckptbuild.formats.huggingface import configs
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.options import StreamingOptions
-from ckptbuild.tensors import names, pipeline, placeholders, quantised
+from ckptbuild.tensors import bases, names, pipeline, placeholders, quantised
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -103,9 +103,15 @@ class Exporting(Work):
         tensors = dict.fromkeys(item.tensor for item in self._carried(checkpoint.label, weights).values())
         pipeline.each_block(list(tensors), lambda index, start, data: None)
 
+    def _rebased(self, base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+        if (full := self.on_base(base, checkpoint)) is not checkpoint:
+            return full
+        return bases.rebased(*(with_units(with_keys(c, k)) for c, k in zip((base, full), self.keys, strict=True)))
+
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
-        (checkpoint,) = checkpoints
-        options, offered = self.options, self._offered(checkpoint, self.keys[0])
+        checkpoint = self._rebased(*checkpoints) if self.based else checkpoints[0]
+        keys = self.keys[0] if not self.based or names.groups(checkpoint) != [""] else []  # a bare base has no key
+        options, offered = self.options, self._offered(checkpoint, keys)
         chosen = self._chosen(checkpoint.label, offered)
         self._check(checkpoint.label, offered, chosen)
         items = {
@@ -116,8 +122,15 @@ class Exporting(Work):
         if beside and not self.keys[0]:
             progress.notice(f"not part of the model, so left out: {listing(beside)}; 'key' can name them")
         structure = self.format.structure
-        structured = structure and structure.export(checkpoint, items, options.replaced(key=self.keys[0]))
+        structured = structure and structure.export(checkpoint, items, options.replaced(key=keys))
         return structured or flat(checkpoint, items, self.format, options)
+
+
+def with_keys(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:
+    """A bare state dict needs no key, even where its peers do."""
+    if len(keys) == 1 and names.groups(checkpoint) == [""] and not names.under(checkpoint, keys[0]):
+        return checkpoint
+    return names.with_key(checkpoint, keys)
 
 
 def with_units(checkpoint: Checkpoint) -> Checkpoint:

@@ -20,6 +20,16 @@ class Work(ABC):
     format: Format  # of the output
     keys: Sequence[Sequence[str]]  # where the weights are in each input
 
+    @property
+    def based(self) -> bool:
+        """Whether the first of the checkpoints, and of `keys`, is the base."""
+        return bool(self.options.given.get("base"))
+
+    def on_base(self, base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+        """The full model that an input stands for. Each input passes through here when there is a base."""
+        # ADAPTERS: return adapters.folded(base, checkpoint) if adapters.is_adapter(checkpoint) else checkpoint
+        return checkpoint
+
     @abstractmethod
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
         """The tensors and side files of one input that the output depends on."""
@@ -32,8 +42,13 @@ class Work(ABC):
 
     def digest(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> str:
         """An input's digest. After `write` it takes no more reading, since blocks are hashed as they pass."""
-        tensors = self.reads(checkpoint, keys, whole=whole)
+        if self.based:  # any weight or side file may count: an adapter's, or one that `copy` brings along
+            items = checkpoint.items if whole else checkpoint.without_optimizer().items
+            tensors = {key: item.tensor for key, item in items.items()}
+            tensors |= {f"/{name}": file for name, file in checkpoint.files.items()}
+        else:
+            tensors = self.reads(checkpoint, keys, whole=whole)
         pipeline.read_through(tensors.values())
         first: dict[Tensor, str] = {}  # ties count too
         content = [f"{name} {first.setdefault(t, name)} {t.fingerprint()}" for name, t in tensors.items()]
-        return digests.of_value([checkpoint.structure if whole else "", content])
+        return digests.of_value([checkpoint.structure if whole or self.based else "", content])
