@@ -60,7 +60,7 @@ def _train_epoch(model, optimizer):
     return _loss(model, 1).item()
 
 
-def huggingface(folder, tensorboard=False, adapter=None):
+def huggingface(folder, tensorboard=False, adapter=None, resume=None, **arguments):
     """It evaluates and saves every 10 steps, but logs every 20. `adapter` is the name of a LoRA adapter."""
     import peft
     import trainer_runs
@@ -83,8 +83,16 @@ def huggingface(folder, tensorboard=False, adapter=None):
             truth.append(_saved(folder, Path(folder, f"checkpoint-{step}"), step, state.epoch, scores[step], weights))
 
     every = {"eval_strategy": "steps", "eval_steps": 10, "save_steps": 10, "logging_steps": 20, "max_steps": 40}
-    trainer_runs.train(model, folder, [Record], report_to="tensorboard" if tensorboard else "none", **every)
+    every["report_to"] = "tensorboard" if tensorboard else "none"
+    trainer_runs.train(model, folder, [Record], resume and str(Path(folder, resume)), **every | arguments)
     return truth
+
+
+def huggingface_resumed(folder):
+    """It goes back to step 10 with other settings, and stops at 30. The old `checkpoint-40` stays, `abandoned`."""
+    first = huggingface(folder)
+    second = huggingface(folder, resume=first[0]["path"], max_steps=30, max_grad_norm=0.05)
+    return [first[0], first[3] | {"abandoned": True}, *second]
 
 
 def _accelerator(folder, **options):
@@ -217,6 +225,11 @@ def lightning_resumed(folder, **options):
     return [saved | {"abandoned": saved in first[2:]} for saved in first + second]
 
 
+def lightning_fixed_folder(folder, **saving):
+    """The same, with one `dirpath`. The later save of a name gets `-v1`."""
+    return lightning_resumed(folder, saving={"dirpath": Path(folder, "checkpoints"), **saving})
+
+
 def lightning_seeds(folder, **options):
     """Three separate runs in one `lightning_logs`."""
     return [saved for seed in range(3) for saved in lightning(folder, seed=seed, epochs=3, **options)]
@@ -249,13 +262,17 @@ def keras(folder, name="resnet50_{epoch:02d}.keras", logger="csv", validation_fr
     return truth
 
 
-def tf_manager(folder, numbered=False):
-    """It saves every 2 steps, and logs `val_loss` by step. `numbered` passes the step as `checkpoint_number`."""
+def tf_manager(folder, numbered=False, stepless=False):
+    """It saves every 2 steps, and logs `val_loss` by step. `numbered` passes the step as `checkpoint_number`.
+
+    `stepless` leaves the step out of the checkpoint.
+    """
     import tensorflow as tf
 
     model, step, truth = tf.Module(), tf.Variable(0, dtype=tf.int64), []
     model.kernel = tf.Variable(tf.zeros((2, 1)))
-    manager = tf.train.CheckpointManager(tf.train.Checkpoint(model=model, step=step), str(folder), max_to_keep=None)
+    saved = tf.train.Checkpoint(model=model, **{} if stepless else {"step": step})
+    manager = tf.train.CheckpointManager(saved, str(folder), max_to_keep=None)
     writer = tf.summary.create_file_writer(f"{folder}/logs")
     for done in range(1, 11):
         with tf.GradientTape() as tape:
@@ -401,6 +418,7 @@ RUNS = {
     "huggingface": huggingface,
     "huggingface_tensorboard": partial(huggingface, tensorboard=True),
     "huggingface_adapter": partial(huggingface, adapter="style"),
+    "huggingface_resumed": huggingface_resumed,
     "accelerate": accelerate,
     "accelerate_best": partial(accelerate, automatic=False),
     "diffusers": diffusers,
@@ -411,6 +429,8 @@ RUNS = {
     "lightning_every_n_steps": partial(lightning, saving={"every_n_train_steps": 2}),
     "lightning_resumed": lightning_resumed,
     "lightning_resumed_unmonitored": partial(lightning_resumed, saving={"monitor": None}),
+    "lightning_fixed_folder": lightning_fixed_folder,
+    "lightning_fixed_folder_unmonitored": partial(lightning_fixed_folder, monitor=None),
     "lightning_seeds": lightning_seeds,
     "keras_csv": keras,
     "keras_tensorboard": partial(keras, logger="tensorboard"),

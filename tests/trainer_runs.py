@@ -21,7 +21,7 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", chat_template="{{ messages[0].content }}")
 
 
-def train(model, folder, callbacks=None, **arguments):
+def train(model, folder, callbacks=None, resume=None, **arguments):
     rows = torch.randint(1, len(WORDS), (24, 8), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [{"input_ids": row, "labels": row} for row in rows]
     defaults = {"per_device_train_batch_size": 4, "learning_rate": 0.02, "use_cpu": True, "disable_tqdm": True}
@@ -33,7 +33,7 @@ def train(model, folder, callbacks=None, **arguments):
         processing_class=tiny_tokenizer(),
         callbacks=callbacks,
     )
-    trainer.train()
+    trainer.train(resume)
     return trainer
 
 

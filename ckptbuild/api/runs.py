@@ -54,4 +54,4 @@ class Inspection:
 
     def left_out(self) -> Iterator[Sighting]:
         for save, state, reason in self.listing.left_out:
-            yield Sighting(save, None, state, str(save.fault() or reason.removeprefix("which ")) or None)
+            yield Sighting(save, None, state, str(save.fault() or reason.removeprefix("which was ")) or None)

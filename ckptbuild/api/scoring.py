@@ -21,7 +21,7 @@ _HELD_OUT = "fitness|eval|val|valid|validation|dev|test"
 # The best so far is about the run, and the rest are settings.
 _NOT_SCORES = "best|scale|scaler|weight|args|config|cfg|hyper|hparams|iterations"
 _IN_PATH = re.compile(rf"(?<![a-z])((?:(?:{_HELD_OUT}|train)[-_/]?)?(?:{'|'.join(_MODES.values())}))[-_=:]?-?\d+\.\d")
-_MOST_TRIED = 8
+_MOST_TRIED = 12
 
 
 class Score(NamedTuple):
@@ -41,18 +41,22 @@ def find(root: str, members: Sequence[Member]) -> list[Score]:
         named = members[0].source.metrics
         every = [scores.given_logs(root, members[0])] if named else dict.fromkeys(scores.nearby_logs(members).values())
         own += (name for logs in every for name in logs.names())
+    own = list(map(members[-1].save.trainer.typed, own))
     found = list(_measured(root, members, own, None))
     for file in () if members[0].source.metrics else _tables(members[-1]):
         with suppress(Error):  # it was only a guess that this is a metrics file
             known = {score.name for score in found}
-            found += _measured(
-                root, members, [n for n in Logs(members[0].save.memo, [file]).names() if n not in known], file
-            )
-    return sorted(found, key=lambda score: (not _has(_HELD_OUT, score.name), score.name != "fitness"))
+            names = [name for name in Logs(members[0].save.memo, [file]).names() if name not in known]
+            found += _measured(root, members, names, file)
+    return sorted(found, key=lambda score: _rank(score.name))
 
 
 def is_score(name: str) -> bool:
     return _has("|".join(_MODES.values()), name) and not _has(_NOT_SCORES, name)
+
+
+def _rank(name: str) -> tuple[bool, bool, bool]:
+    return not _has(_HELD_OUT, name), name != "fitness", _has("train", name)
 
 
 def _has(words: str, name: str) -> bool:
@@ -65,9 +69,7 @@ def _measured(root: str, members: Sequence[Member], names: Sequence[str], file: 
         source = members[0].source._replace(metrics=[file.path])
         members = [member._replace(run=member.run._replace(source=source)) for member in members]
     seen = []
-    for name in sorted(filter(is_score, modes), key=lambda name: (not _has(_HELD_OUT, name), name != "fitness"))[
-        :_MOST_TRIED
-    ]:
+    for name in sorted(filter(is_score, modes), key=_rank)[:_MOST_TRIED]:
         with suppress(Error), Progress().active():
             found = scores.measure(root, members, name)
             if found.values and found.values not in seen:  # two names may mean one series

@@ -148,3 +148,15 @@ def test_no_checkpoint_stays_open_between_builds(project):
             tiny.save_run(project, [step])
             wait_for(f"bfloat16 of step-{step}")
             wait_until(lambda: holds_none(wait_for.pid))
+
+
+def test_init_on_an_empty_folder_gives_a_manifest_to_watch(project):
+    (project / "run").mkdir()
+    assert "ckptbuild watch" in project.run("init", "run").err
+    with watching(project) as wait_for:
+        wait_for("waiting")
+        tiny.save_run(project, [10])
+        wait_for("built")
+        tiny.save_run(project, [20])
+        wait_for("steps 10..20")
+    assert tiny.value(project, "build/last5.safetensors") == 15

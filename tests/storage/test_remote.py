@@ -372,6 +372,8 @@ def test_a_model_on_the_hub(runs, project, local):
         hub.commit("main", contents(runs / "folders/checkpoint-100"))
         hub.commit("refs/pr/1", files)
         assert contents(project / run("")["output"]) == local(runs / "folders/checkpoint-100")
+        (row,) = json.loads((project / "ckptbuild.lock").read_text())["targets"].popitem()[1]["inputs"]
+        assert (row["commit"], row.get("step")) == (hub.revisions["main"], None)
         assert contents(project / run("@refs/pr/1")["output"]) == local(runs / "folders")
         hub.commit("refs/pr/1", dict(files))
         assert run("@refs/pr/1")["state"] == "fresh" and not any(request.span for request in hub.requests)

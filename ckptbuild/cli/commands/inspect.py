@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import os
+import textwrap
 from collections import Counter
 from typing import Any
 
@@ -14,6 +16,8 @@ from ckptbuild.runs.member import Member
 from ckptbuild.tensors.checkpoint import Role
 
 _COLUMNS = 4  # of scores
+_TALLIED = {"no weights": "without weights", "no step": "without a step", "repeat": "repeated"}
+_WIDTH = 100  # of the text beside a label
 
 
 def run(args: argparse.Namespace) -> Reply:
@@ -54,44 +58,57 @@ def _series(found: Inspection, run: list[Member], left_out: list[Sighting]) -> t
     sightings = [*found.sightings(run), *left_out]
     sound = [member for member in run if not member.save.fault()]
     scores, newest = scoring.find(found.root, sound), (sound or run)[-1]
-    trainer, doubts = (
-        newest.save.trainer,
-        dict.fromkeys(str(d) for member in run for d in (member.doubt, member.tie) if d),
-    )
+    trainer = newest.save.trainer
     data: dict[str, Any] = {
         "path": found.listing.path_of(run) if found.listing.runs[1:] else found.entry.label,
         "trainer": trainer.name or None,
         "evidence": trainer.evidence or None,
         "step": newest.run.evidence or None,
         "scores": {score.name: score.origins for score in scores},
-        "doubts": list(doubts),
+        "doubts": list(dict.fromkeys(str(doubt) for m in run for doubt in (m.doubt, m.tie) if doubt)),
     }
-    head = [
-        ["series", data["path"] if isinstance(data["path"], str) else listing(data["path"])],
-        ["trainer", f"{trainer.name}, known by {trainer.evidence}" if trainer.name else "none that is known"],
-        ["order", newest.run.evidence or "nothing tells it"],
-        *([score.name, f"from {listing(score.origins)}"] for score in scores),
-    ]
-    checkpoints, rows = [], []
-    for save, member, state, problem in sightings:
-        facts, step = save.stored(), member and member.step
-        own = {score.name: score.values[save] for score in scores if save in score.values}
-        known = {"path": save.entry.label, "format": facts.format or None, "step": step}
-        checkpoints.append(known | {"state": state, "problem": problem, "metrics": {**facts.metrics, **own}})
-        cells = [f"{own[score.name]:g}" if score.name in own else "-" for score in scores[:_COLUMNS]]
-        fact = f": {problem.removeprefix(f'{save.entry}: ').split(';')[0]}" if problem else ""
-        rows.append(
-            [save.entry.label, "-" if step is None else str(step), *cells, "" if state == "ready" else state + fact]
-        )
-
-    header = [
-        "checkpoint",
-        "epoch" if newest.run.clock == "epoch" else "step",
-        *(s.name for s in scores[:_COLUMNS]),
-        "",
+    checkpoints = [
+        {"path": save.entry.label, "format": save.stored().format or None, "step": member and member.step}
+        | {"state": state, "problem": problem}
+        | {"metrics": {**save.stored().metrics, **{s.name: s.values[save] for s in scores if save in s.values}}}
+        for save, member, state, problem in sightings
     ]
     states = Counter(sighting.state for sighting in sightings)
     formats = listing(dict.fromkeys(member.save.facts().format for member in sound))
     tally = [counted(states.pop("ready", 0), "checkpoint") + (f" ({formats})" if formats else "")]
-    tally += (f"{count} {state}" for state, count in states.items())
-    return data, checkpoints, "\n".join([table(head), "", table([header, *rows]), ", ".join(tally), *doubts])
+    tally += (f"{count} {_TALLIED.get(state, state)}" for state, count in states.items())
+    rows = _rows([one for one in sightings if one.state != "no weights"], scores[:_COLUMNS], newest.run.clock)
+    return data, checkpoints, "\n".join([_head(data, scores), "", rows, ", ".join(tally), *data["doubts"]])
+
+
+def _head(data: dict[str, Any], scores: list[scoring.Score]) -> str:
+    origins: dict[str, list[str]] = {}
+    for score in scores:
+        origin = listing(score.origins, 3) + " (name it under 'metrics')" * bool(score.file)
+        origins.setdefault(origin, []).append(score.name)
+    facts = {
+        "series": [data["path"] if isinstance(data["path"], str) else listing(data["path"], 3)],
+        "trainer": [f"{data['trainer']}, known by {data['evidence']}" if data["trainer"] else "none that is known"],
+        "order": [f"by {data['step']}" if data["step"] else "nothing tells it"],
+        "scores": [f"{', '.join(names)}: from {origin}" for origin, names in origins.items()] or ["none found"],
+    }
+    rows = []
+    for label, texts in facts.items():
+        wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+        lines = [line for text in texts for line in wrapper.wrap(text)]
+        rows += [[label * (index == 0), line] for index, line in enumerate(lines)]
+    return table(rows)
+
+
+def _rows(sightings: list[Sighting], scores: list[scoring.Score], clock: str) -> str:
+    """The folder that they share is given once."""
+    folder = os.path.commonprefix([one.save.entry.label for one in sightings]).rpartition("/")  # noqa: RUF071
+    shared = folder[0] + folder[1]
+    rows = [["checkpoint", {"epoch": "epoch", "": "number"}.get(clock, "step"), *(s.name for s in scores), ""]]
+    for save, member, state, problem in sightings:
+        step = "-" if member is None or member.step is None else str(member.step)
+        cells = [f"{score.values[save]:g}" if save in score.values else "-" for score in scores]
+        fact = (problem or "").removeprefix(f"{save.entry}: ").split(";")[0]
+        note = "" if state == "ready" else fact if fact.startswith(state) else state + f": {fact}" * bool(fact)
+        rows.append([save.entry.label.removeprefix(shared), step, *cells, note])
+    return f"in {shared}\n" * bool(shared) + table(rows)

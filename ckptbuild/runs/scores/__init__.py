@@ -3,14 +3,15 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from ckptbuild.errors import BadFile, Error, listing, suggest
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.save import Save
-from ckptbuild.runs.scores.join import join
+from ckptbuild.runs.scores.join import decimals, join
 from ckptbuild.runs.scores.logs import Log, Logs, around
 from ckptbuild.runs.source import Ambiguous
 from ckptbuild.storage import globs
@@ -40,11 +41,11 @@ def measure(root: str, members: Sequence[Member], metric: str) -> Scores:
 
 def _of_source(root: str, members: list[Member], metric: str) -> Scores:
     spellings = list(dict.fromkeys(members[-1].save.trainer.spellings(metric)))
-    stored = _stored(members, spellings)
+    stored = _stored(members, metric, spellings)
     lagging = any(member.save.stored().lagging for member in members)
     if members[0].source.metrics:
         logs = given_logs(root, members[0])
-        found = _logged(members, dict.fromkeys(members, logs), spellings, {} if lagging else stored.values)
+        found = _logged(members, dict.fromkeys(members, logs), metric, spellings, {} if lagging else stored.values)
         if found is None:
             place, known = listing(table.label for table in logs.tables) or "its logs", logs.names()
             if known:
@@ -57,7 +58,7 @@ def _of_source(root: str, members: list[Member], metric: str) -> Scores:
     ):
         return own
     nearby = nearby_logs(members)
-    found = _logged(members, nearby, spellings, {} if lagging else own.values)
+    found = _logged(members, nearby, metric, spellings, {} if lagging else own.values)
     if found and found.values:
         return found if lagging else Scores(found.values | own.values, own.origins + found.origins, found.others)
     if lagging and own.values:
@@ -67,7 +68,7 @@ def _of_source(root: str, members: list[Member], metric: str) -> Scores:
     return own._replace(remedy=remedy)
 
 
-def _stored(members: Sequence[Member], spellings: Sequence[str]) -> Scores:
+def _stored(members: Sequence[Member], metric: str, spellings: Sequence[str]) -> Scores:
     """By the name in any case, or by the end of its dotted path. A damaged checkpoint might have had the best."""
     metrics = {member.save: member.save.facts().metrics for member in members}
     known = dict.fromkeys(
@@ -85,8 +86,12 @@ def _stored(members: Sequence[Member], spellings: Sequence[str]) -> Scores:
             others = [
                 score for step, score in members[-1].save.trainer.logged(members[-1], alike[0]) if step not in steps
             ]
-            return Scores(columns[0], [f"the stored {alike[0]}"], others)
+            return Scores(columns[0], [_origin(metric, alike[0], "the checkpoints")], others)
     return Scores({}, [])
+
+
+def _origin(metric: str, name: str, place: str) -> str:
+    return place if name == metric else f"{name} in {place}"
 
 
 def _in_names(members: Sequence[Member], metric: str, stored: bool) -> dict[Save, float]:
@@ -142,75 +147,113 @@ def nearby_logs(members: Sequence[Member]) -> dict[Member, Logs]:
 
 
 def _logged(
-    members: Sequence[Member], places: Mapping[Member, Logs], spellings: Sequence[str], stored: Mapping[Save, float]
+    members: Sequence[Member],
+    places: Mapping[Member, Logs],
+    metric: str,
+    spellings: Sequence[str],
+    stored: Mapping[Save, float],
 ) -> Scores | None:
     """None if no log has the metric."""
     series = {
-        logs: next(filter(None, (list(logs.named(name)) for name in spellings)), []) for logs in {*places.values()}
+        logs: next(filter(None, (list(logs.named(name)) for name in spellings)), [])
+        for logs in dict.fromkeys(places.values())
     }
-    readers: dict[Log, list[Member]] = {}
-    for member in members:
-        for log in _nearest(member, series[places[member]]):
-            readers.setdefault(log, []).append(member)
-    if not readers:
+    if not (every := [log for logs in series.values() for log in logs]):
         return None
-    values: dict[Save, tuple[float | None, Log]] = {}
-    origins, others = [], []
-    for log, own in readers.items():
-        column, scores, more = join(own, log)
-        if column != "file":
-            _check(log, column, scores, stored)
-        for member in (member for member in own if member.save in scores):
-            score, (before, rival) = scores[member.save], values.get(member.save, (None, log))
-            if rival is not log and not _is_close(before, score) and not _is_later(member, rival, log):
-                fact = f"{rival.label} and {log.label} give {member.entry} different values of '{spellings[0]}'"
-                changes = [{"metrics": [one.label]} for one in readers]
-                raise Ambiguous(fact, "name the log that is meant", member.source, member.run.path, changes)
-            values[member.save] = score, log
-        origins += [f"{log.name} in {log.label}, by {column}"] * bool(scores)
-        others += more
+    readers = _readers({member: series[places[member]] for member in members})
+    joined: dict[Log, dict[Save, float | None]] = {}
+    values: dict[Save, float | None] = {}
+    origins, others = list[str](), list[float]()
+    for log in sorted(readers, key=lambda log: sum(map(log.resumes, readers)))[::-1]:  # a resumed run's latest first
+        column, scores, more = join(readers[log], log)
+        fresh = {save: score for save, score in scores.items() if save not in values}
+        if column == "file" or _agrees(log, fresh, stored, asked=bool(members[0].source.metrics)):
+            joined, values = {log: scores} | joined, values | fresh
+            origins = [_origin(metric, log.name, f"{log.label}, by {column}")] * bool(fresh) + origins
+            others += more
+    for first, second in combinations(joined, 2):
+        if shared := {*readers[first]} & {*readers[second]}:
+            _refuse_rivals([member for member in members if member in shared], first, second, joined)
     remedy = f"no row of {listing(log.label for log in readers)} is at the step, epoch or name of one"
     remedy += "; add a column 'file' with the checkpoints' names"
-    return Scores({save: score for save, (score, _) in values.items() if score is not None}, origins, others, remedy)
+    if not readers:
+        remedy = f"{every[0].label} lies with other checkpoints; if it is this run's log, name it under 'metrics'"
+    return Scores({save: score for save, score in values.items() if score is not None}, origins, others, remedy)
 
 
-def _nearest(member: Member, logs: Sequence[Log]) -> Iterator[Log]:
-    """Of the logs of several runs, those whose paths have the most in common with the checkpoint's."""
+def _readers(offered: Mapping[Member, Sequence[Log]]) -> dict[Log, list[Member]]:
+    """Each log goes to the run whose path is most like its own, unless the source names it alone."""
+    offers = [(member, log, _nearness(member, log)) for member, logs in offered.items() for log in logs]
+    nearest: dict[Member | Log, tuple[int, int]] = {}
+    for member, log, nearness in offers:
+        nearest |= {one: max(nearest.get(one, nearness), nearness) for one in (member, log)}
+    owners = {(member.run.identity, log) for member, log, nearness in offers if nearness == nearest[log]}
+    foreign: dict[tuple[object, Log], bool] = {}
+    readers: dict[Log, list[Member]] = {}
+    for member, log, nearness in offers:
+        listed, pair = _is_listed(member, log), (member.run.identity, log)
+        if pair not in foreign:
+            foreign[pair] = not listed and log.has_other_checkpoints(member.entry)
+        own = pair in owners and not foreign[pair] and (listed or nearness == nearest[member])
+        if own or (listed and len(offered[member]) == 1):
+            readers.setdefault(log, []).append(member)
+    return readers
+
+
+def _nearness(member: Member, log: Log) -> tuple[int, int]:
+    """How many folders lead to both, and how many names their paths share after those."""
     own = member.entry.path.split(os.sep)[:-1]
-
-    def nearness(log: Log) -> tuple[int, int]:
-        parts = [
-            os.path.splitext(part)[0] if part == os.path.basename(log.path) else part for part in log.path.split(os.sep)
-        ]
-        shared = len(os.path.commonprefix([own, parts]))  # noqa: RUF071
-        return shared, len(set(own[shared:]) & set(parts[shared:]))
-
-    return (log for log in logs if len(logs) == 1 or log.at("file") or nearness(log) == max(map(nearness, logs)))
+    parts = (os.path.splitext(log.path)[0] if log.columns else log.path).split(os.sep)
+    shared = len(os.path.commonprefix([own, parts]))  # noqa: RUF071
+    return shared, len(set(own[shared:]) & set(parts[shared:]))
 
 
-def _is_later(member: Member, first: Log, second: Log) -> bool:
-    """Whether the source lists the second after the first, as the log of a resumed run."""
-    listed = [os.path.normpath(path) for path in member.source.metrics]
-    return all(any(log.path.endswith(os.sep + path.lstrip(os.sep)) for path in listed) for log in (first, second))
+def _is_listed(member: Member, log: Log) -> bool:
+    """Whether the source names this very log, and not only a pattern or a folder above it."""
+    ends = (re.sub(r"^(\.\.?[/\\])+", "", os.path.normpath(path)) for path in member.source.metrics)
+    return any(log.path == path or log.path.endswith(os.sep + path) for path in (*member.source.metrics, *ends))
+
+
+def _refuse_rivals(
+    members: Sequence[Member], first: Log, second: Log, joined: Mapping[Log, Mapping[Save, float | None]]
+) -> None:
+    """Two logs of one run agree or follow each other. Only the source can say that one overrules the other."""
+    ours, theirs, newest = joined[first], joined[second], members[-1]
+    both = [member for member in members if member.save in ours and member.save in theirs]
+    turns = [member.save in ours for member in members if member.save in ours or member.save in theirs]
+    if odd := [member for member in both if not _is_close(ours[member.save], theirs[member.save])]:
+        fact = f"give {odd[0].entry} different values of '{first.name}'"
+    elif not both and not newest.source.metrics and sum(a != b for a, b in pairwise(turns)) > 1:
+        fact = f"both have '{first.name}', at different steps"
+    else:
+        return
+    if _is_listed(newest, first) and _is_listed(newest, second) and (first.resumes(second) or second.resumes(first)):
+        return
+    logs = [log for log, scores in joined.items() if scores]
+    resumed = bool(odd) and all(later.resumes(earlier) for earlier, later in pairwise(logs))
+    choices = [[log.label for log in logs]] * resumed + [[log.label] for log in logs]
+    remedy = "list them all if they are of one resumed run, or " * resumed + "name the log that is meant"
+    changes = [{"metrics": labels} for labels in choices]
+    raise Ambiguous(f"{first.label} and {second.label} {fact}", remedy, newest.source, newest.run.path, changes)
 
 
 def _is_close(first: float | None, second: float | None) -> bool:
     """Allowing for the digits that a log or a name has dropped."""
     if first is None or second is None:
         return first is second
-    digits = min(len(f"{score:.6f}".rstrip("0").partition(".")[2]) for score in (first, second))
-    return math.isclose(first, second, rel_tol=1e-4, abs_tol=0.51 * 10 ** -max(digits, 2))
+    digits = max(min(decimals(first), decimals(second)), 2)
+    return math.isclose(first, second, rel_tol=1e-4, abs_tol=0.51 * 10**-digits)
 
 
-def _check(log: Log, column: str, scores: Mapping[Save, float | None], stored: Mapping[Save, float]) -> None:
-    """A log that contradicts the checkpoints is another run's, or has another clock."""
-    both = [save for save, score in scores.items() if save in stored and score is not None]
-    wrong = [save for save in both if not _is_close(scores[save], stored[save])]
-    same_order = len(both) == len(scores) > 2 and sorted(both, key=stored.__getitem__) == sorted(
-        both, key=lambda s: scores[s] or 0
+def _agrees(log: Log, scores: Mapping[Save, float | None], stored: Mapping[Save, float], *, asked: bool) -> bool:
+    """A log that contradicts the checkpoints is another run's, or has another clock. One that was asked for fails."""
+    both = {save: score for save, score in scores.items() if save in stored and score is not None}
+    wrong = next((save for save in both if not _is_close(both[save], stored[save])), None)
+    if wrong is None or not asked:
+        return wrong is None
+    if len(both) == len(scores) > 2 and sorted(both, key=stored.__getitem__) == sorted(both, key=both.__getitem__):
+        return True
+    raise Error(
+        f"{log.label}: it gives {wrong.entry} a {log.name} of {both[wrong]:g}, but that stores {stored[wrong]:g}; "
+        "remove 'metrics' to use the stored scores, or add a column 'file' with the names"
     )
-    if wrong and not same_order:
-        raise Error(
-            f"{log.label}: by its {column}, {wrong[0].entry} has {log.name} {scores[wrong[0]]:g}, but it stores "
-            f"{stored[wrong[0]]:g}; remove 'metrics' to use the stored scores, or add a column 'file' with the names"
-        )

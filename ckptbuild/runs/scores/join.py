@@ -1,8 +1,11 @@
 """Finds each checkpoint's row in a log: by its file, by its trainer's clock, or by what the evidence allows."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import Error, TooFew
@@ -31,16 +34,13 @@ def join(members: Sequence[Member], log: Log) -> tuple[str, dict[Save, float | N
     for save, key in keys.items():
         if key in rows and (other := owners.setdefault(key, save)).entry.path != save.entry.path:
             raise Error(f"{log.label}: its {column} {key} fits both {other.entry} and {save.entry}; {_FILE_COLUMN}")
-    twice = {
-        a[column] for a, b in pairwise(log.rows) if column in a and a | {"score": 0} == b | {"score": 0} and a != b
-    }
-    if (
-        len(twice) > 1
-        and log.columns
-        and not twice.isdisjoint(owners)
-        and (column == "step" or len(twice) == len(rows))
-    ):
-        raise Error(f"{log.label}: it has several values of '{log.name}' for each {column}; keep one row for each")
+    # A resumed run repeats a stretch of rows. Two kinds of score in one column repeat one row after another.
+    twice = {a.get(column) for a, b in pairwise(log.rows) if a != b and a | {"score": 0} == b | {"score": 0}} - {None}
+    if len(twice) > 1 and not twice.isdisjoint(owners):
+        raise Error(
+            f"{log.label}: it has several values of '{log.name}' for one {column}; "
+            "log training and validation under different names, or keep one row for each"
+        )
     scores = {save: rows[key]["score"] for save, key in keys.items() if key in rows and _is_whole(rows[key], log)}
     return column, scores, [row["score"] for key, row in rows.items() if key not in owners and row["score"] is not None]
 
@@ -49,7 +49,7 @@ def _is_whole(row: Mapping[str, Any], log: Log) -> bool:
     """A last line with no newline was typed so, or is being written. It is the latter if its number is too short."""
     if not row.get("unterminated") or row["score"] is None:
         return True
-    own, usual = _decimals(row["score"]), min((_decimals(r["score"]) for r in log.rows[:-1] if r["score"]), default=0)
+    own, usual = decimals(row["score"]), median_low([decimals(r["score"]) for r in log.rows[:-1] if r["score"]] or [0])
     if 0 < own < usual:
         raise TooFew(f"{log.label}: its last line may be unfinished; if it is whole, end it with a newline")
     if own < usual:
@@ -57,20 +57,23 @@ def _is_whole(row: Mapping[str, Any], log: Log) -> bool:
     return own >= usual
 
 
-def _decimals(score: float) -> int:
+def decimals(score: float) -> int:
     return len(f"{score:.6f}".rstrip("0").partition(".")[2])
 
 
 def _by_file(members: Sequence[Member], log: Log) -> Joined | None:
     files = {re.sub(r"^(\./)+|/$", "", typed.replace("\\", "/")): typed for typed in log.at("file")}
+    keys = {m.save: next((files[n] for n in _spellings(m) if n in files), None) for m in members if files}
     by_name = {name.rpartition("/")[2]: typed for name, typed in files.items()}
-    by_name = by_name if len(by_name) == len(files) else {}
-    keys = {
-        m.save: next((files[n] for n in _spellings(m) if n in files), by_name.get(m.entry.name))
-        for m in members
-        if files
-    }
+    if not any(keys.values()) and len(by_name) == len(files):  # the run may have been moved since
+        keys = {m.save: typed for m in members if (typed := by_name.get(m.entry.name)) and not _exists(typed, m)}
     return Joined("file", keys) if any(keys.values()) else None
+
+
+def _exists(typed: str, member: Member) -> bool:
+    """Whether a path leads to another run's file, from any folder above this checkpoint."""
+    paths = (folder / typed for folder in Path(member.entry.path).parents)
+    return any(os.path.exists(path) and os.path.realpath(path) != os.path.realpath(member.entry.path) for path in paths)
 
 
 def _spellings(member: Member) -> Iterator[str]:
@@ -84,7 +87,10 @@ def _spellings(member: Member) -> Iterator[str]:
 
 def _by_trainer(members: Sequence[Member], log: Log) -> Joined | None:
     moments = {m.save: moment for m in members if (moment := m.save.trainer.moment(m, log))}
-    return Joined(next(iter(moments.values()))[0], {save: at for save, (_, at) in moments.items()}) if moments else None
+    if not moments:
+        return None
+    joined = Joined(next(iter(moments.values()))[0], {save: at for save, (_, at) in moments.items()})
+    return None if _ends_early(log, joined) else joined
 
 
 def _by_evidence(members: Sequence[Member], log: Log) -> Joined | None:
@@ -93,75 +99,83 @@ def _by_evidence(members: Sequence[Member], log: Log) -> Joined | None:
     if not placed:
         return None
     run = placed[-1].run
-    own = {member.save: member.step for member in placed}
     if run.clock == "told":
-        first = "epoch" if "epoch" in str(run.source.step).lower() else "step"
-        return _fitting(log, [Joined(first, own), Joined("step" if first == "epoch" else "epoch", own)])
-    steps = {m.save: m.step if run.clock == "step" and not m.aside else m.save.stored().step for m in members}
-    if len(set(steps.values())) >= min(2, len(placed)) and (found := _fitting(log, [Joined("step", steps)])):
-        return found
-    epochs = {m.save: m.epoch if m.epoch is not None else m.save.stored().epoch for m in members}
-    counts_saves = run.clock == "" and any(member.save.stored().counter == member.step for member in placed)
-    if any(epoch is not None for epoch in epochs.values()) and (run.clock != "step" or log.columns):
-        # TensorBoard calls every clock a step.
-        options = [Joined("epoch", epochs), *([] if log.columns else [Joined("step", epochs)])]
+        columns = ("epoch", "step") if "epoch" in str(run.source.step).lower() else ("step", "epoch")
+        options = (Joined(column, {member.save: member.step for member in placed}) for column in columns)
+        return next((option for option in options if _hits(log, option)), None)
+    steps = Joined(
+        "step", {m.save: m.step if run.clock == "step" and not m.aside else m.save.stored().step for m in members}
+    )
+    if len(set(steps.keys.values())) >= min(2, len(placed)) and _hits(log, steps) and not _ends_early(log, steps):
+        fitting, fact = [steps], _off_by_one(log, steps, epochs=False)
+    elif fitting := _without_steps(members, placed, log):
+        fact = _doubt(placed, log, fitting)
+    else:
+        return None
+    if not fact:
+        return fitting[0]
+    keys, stored = fitting[0].keys, placed[-1].save.stored()
+    changes = order.step_regex(keys)
+    if not changes and keys[placed[-1].save] == stored.epoch and "epoch" in stored.keys:
+        changes = [{"step": stored.keys["epoch"]}]
+    remedy = f"list the scores in a table with a column 'file'{'; or if they count alike, say so' * bool(changes)}"
+    raise Ambiguous(f"{log.label}: {fact}", remedy, run.source, run.path, changes)
+
+
+def _without_steps(members: Sequence[Member], placed: Sequence[Member], log: Log) -> list[Joined]:
+    """The readings that fit the most rows. TensorBoard calls every clock a step."""
+    epochs = {member.save: _epoch(member, log) for member in members}
+    if any(epoch is not None for epoch in epochs.values()):
+        options = [Joined("epoch" if log.columns else "step", epochs)]
     else:
         numbers = {member.save: member.number for member in placed}
-        options = [
-            Joined(clock, numbers)
-            for clock in ("step", "epoch")
-            if clock != run.clock and (log.columns or not run.clock)
-        ]
-    fitting = [option for option in options if _hits(log, option)]
-    fitting = [option for option in fitting if _hits(log, option) == max(_hits(log, other) for other in fitting)]
-    if not fitting:
-        return None
-    if counts_saves:
-        fact = f"the number in {placed[-1].entry} counts saves, and {log.label} counts {fitting[0].column}s"
-        remedy = f"have the trainer name or store each checkpoint's step, or {_FILE_COLUMN}"
-        if not _is_beyond(log, fitting[0]):
-            raise Ambiguous(
-                fact,
-                f"{remedy}; or if they are the same, say so",
-                run.source,
-                run.path,
-                order.step_regex(fitting[0].keys),
-            )
-        raise Error(f"{fact}; {remedy}")
-    if fact := _doubt(placed, log, fitting):
-        changes = order.step_regex(fitting[0].keys)
-        remedy = _FILE_COLUMN + "; or if the numbers are the log's own, say so" * bool(changes)
-        raise Ambiguous(f"{log.label}: {fact}", remedy, run.source, run.path, changes)
-    return fitting[0]
+        options = [] if placed[-1].run.clock else [Joined(clock, numbers) for clock in ("step", "epoch")]
+    most = max((_hits(log, option) for option in options), default=0)
+    return [option for option in options if _hits(log, option) == most > 0]
+
+
+def _epoch(member: Member, log: Log) -> int | None:
+    """Where its name and its stored epoch are one apart, one counts from 0 and one from 1, and the log says which."""
+    named, stored = member.number if member.epoch is None else member.epoch, member.save.stored().epoch
+    if named is not None and stored is not None and abs(named - stored) == 1 and _start(log) in (0, 1):
+        return max(named, stored) if _start(log) else min(named, stored)
+    return stored if member.epoch is None else member.epoch
+
+
+def _start(log: Log) -> float | None:
+    return min(log.at("step"), default=None) if log.first_epoch is None else log.first_epoch
 
 
 def _doubt(members: Sequence[Member], log: Log, fitting: Sequence[Joined]) -> str:
-    column, keys = fitting[0]
+    newest, (column, keys) = members[-1], fitting[0]
+    if not newest.run.clock and newest.save.stored().counter == keys[newest.save] is not None:
+        return f"it counts {column}s, and the number in {newest.entry} counts saves"
     if len(fitting) > 1 and any(log.at(column).get(key) != log.at(fitting[1].column).get(key) for key in keys.values()):
-        return f"the number in {members[-1].entry} could be its step or its epoch"
-    own, logged = [key for key in keys.values() if key is not None], log.at(column)
-    bare = members[-1].epoch is None and members[-1].save.stored().epoch is None
-    if (column == "step" or bare) and _is_beyond(log, fitting[0]):
-        return f"it goes on to {column} {max(logged)}, so the {max(own)} of {members[-1].entry} may count saves"
-    start = min(logged) if log.first_epoch is None or column != "epoch" else log.first_epoch
+        return f"the number in {newest.entry} could be its step or its epoch"
+    own, end = {key for key in keys.values() if key is not None}, max(log.at(column))
+    dense = len(own) < 2 or any(key + 1 in own for key in own)  # as a count of saves is
+    beyond = end >= max(2 * max(own) - 1, max(own) + 1) if dense else end >= 2 * max(own) + 2
+    if beyond and (column == "step" or (dense and newest.epoch is None and newest.save.stored().epoch is None)):
+        return f"it goes on to {column} {end}, so the {max(own)} of {newest.entry} may count something else"
+    return _off_by_one(log, fitting[0], epochs=True)
+
+
+def _off_by_one(log: Log, joined: Joined, *, epochs: bool) -> str:
+    """Whether the checkpoints end one after a log that counts from 0, or one before a log that counts from 1."""
+    own, logged = {key for key in joined.keys.values() if key is not None}, log.at(joined.column)
+    start, lead = _start(log) if joined.column == "epoch" else min(logged), max(logged) - max(own)
     # A newest that the log does not reach yet is no evidence where an epoch 0 shows that they count alike.
-    if (start == 0 and 0 not in own and max(own) == max(logged) + 1) or (
-        start == 1 and 0 in own and max(own) < max(logged)
-    ):
-        return f"it counts from {start:g}, and the checkpoints seem to count from {1 - start:g}"
-    return ""
+    late = start == 0 and 0 not in own and lead == -1
+    early = start == 1 and epochs and (lead > 0 if 0 in own else lead == 1 and max(own) - 1 in own)
+    return f"it counts from {start:g}, and the checkpoints may count from {int(late)}" if late or early else ""
 
 
-def _is_beyond(log: Log, joined: Joined) -> bool:
-    """Whether the numbers go up by one, while the log runs far past them."""
-    own = sorted(key for key in joined.keys.values() if key is not None)
-    dense = len(own) < 2 or min(b - a for a, b in pairwise(own)) <= 1
-    return dense and bool(max(log.at(joined.column)) >= max(2 * own[-1] - 1, own[-1] + 1))
+def _ends_early(log: Log, joined: Joined) -> bool:
+    """Whether what it calls steps are epochs: they stop far short of the checkpoints', and go up more finely."""
+    own, logged = {key for key in joined.keys.values() if key is not None}, log.at(joined.column)
+    finer = any(key > min(own) and key not in own for key in logged) and (not log.columns or log.interval("step") == 1)
+    return joined.column == "step" and finer and 2 * max(logged) <= max(own)
 
 
 def _hits(log: Log, joined: Joined) -> int:
     return sum(key in log.at(joined.column) for key in joined.keys.values())
-
-
-def _fitting(log: Log, options: Sequence[Joined]) -> Joined | None:
-    return next((option for option in options if _hits(log, option)), None)

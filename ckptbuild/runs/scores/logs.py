@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from ckptbuild.errors import BadFile
@@ -13,14 +14,15 @@ from ckptbuild.storage.memo import Memo
 _DEPTH, _MOST_LOOKS = 4, 3000
 # A folder of this name holds only a run's checkpoints, so the run's logs may lie beside it.
 _CHECKPOINTS = re.compile(r"(saved?_?)?(checkpoint|ckpt|model|weight|save|snapshot)s?", re.IGNORECASE)
+_SAVED = re.compile(rf"{_CHECKPOINTS.pattern}|checkpoint-\d+|.*\.(pth?|ckpt|safetensors|keras|h5)", re.IGNORECASE)
 
 
 class Log:
     """One metric in one table, or in one folder of event files."""
 
     def __init__(self, entry: Entry, name: str, rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> None:
-        self.path, self.label = entry.path, entry.label
-        self.name = name  # TensorBoard's has the folders below the one that was searched
+        self.entry, self.path, self.label = entry, entry.path, entry.label
+        self.name = name  # of its column or tag
         self.rows = rows  # in the order of writing, each with a score and any of file, step and epoch
         self.columns = columns  # none for TensorBoard's
         self.first_epoch: float | None = None  # of the whole table
@@ -35,6 +37,28 @@ class Log:
         if column not in self._at:
             self._at[column] = {row[column]: row for row in self.rows if column in row}
         return self._at[column]
+
+    def interval(self, column: str) -> float | None:
+        return min((b - a for a, b in pairwise(sorted(self.at(column)))), default=None)
+
+    def resumes(self, other: "Log") -> bool:
+        """Whether it starts later than another, and logs as often."""
+        return any(
+            min(self.at(clock)) > min(other.at(clock))
+            and len({self.interval(clock), other.interval(clock)} - {None}) < 2
+            for clock in self.clocks & other.clocks
+        )
+
+    def has_other_checkpoints(self, checkpoint: Entry) -> bool:
+        """Whether it lies with checkpoints of its own, in a folder that does not hold this one."""
+        folder = self.entry.afresh().parent if self.columns else self.entry.afresh()
+        for _ in range(3):
+            if checkpoint.path.startswith(os.path.join(folder.path, "")):
+                break
+            if any(_SAVED.fullmatch(name) and ("." in name or (folder / name).is_folder()) for name in folder.names()):
+                return True
+            folder = folder.parent
+        return False
 
 
 class Logs:
@@ -94,18 +118,11 @@ class Logs:
                     log.first_epoch = min(row["epoch"] for row in (*every, *log.rows) if "epoch" in row)
                 yield log
         for folder, name, files in self.events.values():
-            wanted = {
-                f"{outer}{metric}".removeprefix(name)
-                for outer in ("", name, *_outer(name))
-                if f"{outer}{metric}".startswith(name)
-            }
-            for tag in wanted:
+            wholes = (outer + metric for outer in ("", *(name[: found.end()] for found in re.finditer("/", name))))
+            for tag in dict.fromkeys(whole.removeprefix(name) for whole in wholes if whole.startswith(name)):
                 points = [point for file in files if tag in self._tags(file) for point in self._points(file, tag)]
-                if points:
-                    rows = [
-                        {"step": step, "score": score} for step, score, _ in sorted(points, key=lambda point: point[2])
-                    ]
-                    yield Log(folder, name + tag, rows)
+                if points := sorted(points, key=lambda point: point[2]):
+                    yield Log(folder, tag, [{"step": step, "score": score} for step, score, _ in points])
 
     def _rows(self, table: Entry, column: str) -> list[dict[str, Any]]:
         def read(entry: Entry) -> list[Any]:
@@ -121,10 +138,6 @@ class Logs:
 
 def _normal(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip().lower())
-
-
-def _outer(name: str) -> list[str]:
-    return [name[: found.end()] for found in re.finditer("/", name)]
 
 
 def _event_folders(top: Entry) -> Iterator[tuple[Entry, str, list[Entry]]]:

@@ -33,6 +33,7 @@ _KEY_NAMES = {name for names in _KEYS.values() for name in names}
 _BLANKS = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "none", "null"}
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*")
 _CUT_NUMBER = re.compile(r"[-+]?(\.|[\d.]+e[-+]?|n|i|in)?", re.IGNORECASE)  # also the start of nan or inf
+_SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|eval(uation)?|dev|test", re.IGNORECASE)
 _COMMENT = ("#", "//")
 
 
@@ -77,14 +78,17 @@ def read(entry: Entry, column: str) -> list[Row]:
     scored = [(line, text) for line in lines if (text := line.text(column))]
     # A mark is surely the decimal one if any score has it where thousands cannot be meant.
     decimal_comma = any("," in text and not _GROUPED.fullmatch(text) for _, text in scored)
-    rows = []
+    rows: list[Any] = []
     for line, text in scored:
         place = f"{entry}:{line.number}"
         score = _score(text, place, decimal_comma)
         row: Any = _identity(line, keys, place)
         if row:
             row["score"] = score if math.isfinite(score) else None
-            rows.append(row | {"unterminated": True} if line.unterminated else row)
+            end = list(line.cells)[-1] if line.unterminated else None  # the cell to which a logger may add digits
+            clock = next((kind for kind in ("step", "epoch") if keys.get(kind, "") == end), "")
+            if not (rows and row.get(clock, 0) < rows[-1].get(clock, 0)):
+                rows.append(row | {"unterminated": True} if clock or end == column else row)
     return rows
 
 
@@ -108,7 +112,7 @@ def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
         lines = io.StringIO(codecs.getincrementaldecoder("utf-8-sig")().decode(entry.read()), newline="").readlines()
         starts = [line.lstrip()[0] for line in lines if _has_content(line)]
         if starts[:1] != ["{"] and (header := _csv_header(lines)):
-            return header.names, list(_csv_lines(entry, lines, header))
+            return _by_split(header.names, list(_csv_lines(entry, lines, header)))
     except UnicodeError as error:
         raise BadFile(f"{entry}: not UTF-8 text; save it again as UTF-8") from error
     except csv.Error as error:
@@ -118,7 +122,22 @@ def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
     if starts and "{" not in starts:
         raise BadFile(f"{entry}: no header names a step, epoch or file column; add one")
     objects = list(_json_lines(entry, lines))
-    return list(dict.fromkeys(name for line in objects for name in line.cells)), objects
+    return _by_split(list(dict.fromkeys(name for line in objects for name in line.cells)), objects)
+
+
+def _by_split(names: list[str], lines: list[_Line]) -> tuple[list[str], list[_Line]]:
+    """Where a column says train or val, a score that both kinds of row have becomes `train/loss` and `val/loss`."""
+    split = next((name for line in lines[:50] for name in line.cells if _SPLIT.fullmatch(line.text(name))), "")
+    kinds: dict[str, dict[str, None]] = {name: {} for name in names if name != split and normal(name) not in _KEY_NAMES}
+    for line in lines if split else ():
+        for name in filter(line.text, kinds if line.text(split) else ()):
+            kinds[name][line.text(split)] = None
+    shared = {name: own for name, own in kinds.items() if len(own) > 1}
+    for line in lines if shared else ():
+        cells = {f"{line.text(split)}/{name}" if name in shared else name: cell for name, cell in line.cells.items()}
+        line.cells.clear()
+        line.cells.update(cells)
+    return [new for name in names for new in ([f"{kind}/{name}" for kind in shared.get(name, ())] or [name])], lines
 
 
 def _has_content(line: str) -> bool:

@@ -80,6 +80,10 @@ class Trainer:
         """The names that it gives what the user calls `metric`, the likeliest first."""
         return [metric]
 
+    def typed(self, name: str) -> str:
+        """What a user would call a metric that it stores or logs under this name."""
+        return name
+
     def logs(self, member: "Member") -> Sequence[Entry] | None:
         """The files or folders in which it logs, or None to look for TensorBoard's beside the run."""
         return None

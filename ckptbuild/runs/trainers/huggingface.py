@@ -85,7 +85,7 @@ class HuggingFace(Trainer):
                     continue
                 kept, old = run[: run.index(second)], run[run.index(second) :]
                 if relation == "overwritten":
-                    reason = f"which is of a branch that the Trainer abandoned before it saved {first.entry} again"
+                    reason = f"which was abandoned when the run went back and saved {_folder(first.entry).name} again"
                     left_out += (LeftOut(member.save, "abandoned", reason) for member in old)
                     run = kept
                 else:
@@ -101,15 +101,16 @@ class HuggingFace(Trainer):
 
     def spellings(self, metric: str) -> Sequence[str]:
         """As in `metric_for_best_model`, `loss` is `eval_loss`. `train/loss` asks for the training loss."""
-        stored = re.sub(r"^(eval|test)/", r"\1_", metric)
         if metric.startswith("train/"):
             return [metric, metric.removeprefix("train/")]
-        names = [stored] if stored.startswith(("eval_", "test_")) else [f"eval_{stored}", stored]
-        return [
-            form
-            for name in names
-            for form in (name, re.sub(r"^(eval|test)_|^", lambda m: f"{m[1] or 'train'}/", name, count=1))
-        ]
+        if found := re.fullmatch(r"(eval|test)[/_](.*)", metric):
+            return [f"{found[1]}_{found[2]}", f"{found[1]}/{found[2]}"]
+        return [f"eval_{metric}", f"eval/{metric}", metric, f"train/{metric}"]
+
+    def typed(self, name: str) -> str:
+        if found := re.search(r"(?<![^/])(eval|test)[/_](.*)", name):
+            return f"{found[1]}_{found[2]}"
+        return f"train/{re.sub(r'^(.*/)?train/(train_)?', '', name)}"
 
     def logged(self, member: "Member", metric: str) -> Iterator[tuple[int, float]]:
         def read(entry: Entry) -> list[tuple[int, float]]:
@@ -133,6 +134,7 @@ def _relation(first: "Member", second: "Member") -> str:
         ours, theirs = map(_history, states)
         if all(json.dumps(theirs.get(key, score)) == json.dumps(score) for key, score in ours.items()):
             return [""]
-        return ["overwritten" if states[0].get("save_steps") == states[1].get("save_steps") else "apart"]
+        alike = all(states[0].get(key) == states[1].get(key) for key in ("save_steps", "train_batch_size"))
+        return ["overwritten" if alike else "apart"]
 
     return first.save.memo.recall(f"after {first.entry.path}", second.entry.afresh(), compare)[0]

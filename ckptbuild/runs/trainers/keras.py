@@ -1,5 +1,6 @@
 """Keras's `model.fit`. Its file names count epochs from 1, and its CSVLogger and TensorBoard callback from 0."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,9 @@ class Keras(Trainer):
         folder = "validation" if metric.startswith("val_") else "train"
         return [metric, f"{folder}/epoch_{metric.removeprefix('val_')}"]
 
+    def typed(self, name: str) -> str:
+        return re.sub(r"^train/epoch_", "", re.sub(r"^validation/epoch_", "val_", name))
+
     def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
         epoch = member.number if member.epoch is None else member.epoch
         if member.run.clock == "told" and member.epoch is None:
@@ -39,6 +43,6 @@ class Keras(Trainer):
         if not epoch:
             return None
         if not log.columns:  # TensorBoard's
-            return ("step", epoch - 1) if log.name.rpartition("/")[2].startswith("epoch_") else None
+            return ("step", epoch - 1) if log.name.startswith("epoch_") else None
         # A table of the user's own may have the logger's columns too, but then it starts at 1.
         return ("epoch", epoch - 1) if _is_csv_logger(log.columns) and log.first_epoch != 1 else None

@@ -50,7 +50,11 @@ class Lightning(Trainer):
         return facts._replace(metrics=own | finite(metrics), lagging=lagging, more=more)
 
     def logs(self, member: "Member") -> Sequence[Entry] | None:
-        return None if (version := _version(member)) is None else [version / "metrics.csv", version]
+        """With a fixed `dirpath`, each version beside it may be the run's."""
+        if (folder := _version(member)) is None:
+            return None
+        versions = [folder / "lightning_logs" / name for name in (folder / "lightning_logs").names()]
+        return [*(place / "metrics.csv" for place in (folder, *versions)), folder]
 
     def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
         """A table of the user's own has no `epoch` beside its `step`, or has the checkpoints' steps."""
@@ -129,7 +133,7 @@ def _resumed(old: "list[Member]", new: "list[Member]", fork: int, left_out: "lis
 
     first = min([fork, *(m.save.stored().more.get("logged_at") or fork for m in new)])
     live = [m for m in old if not m.aside and (m.save.stored().more.get("logged_at") or 0) < first]
-    reason = f"which the resumed run in {_version(new[-1])} abandoned"
+    reason = f"which was abandoned for the resumed run in version_{_version_number(new[-1])}"
     left_out += (LeftOut(member.save, "abandoned", reason) for member in old if member not in live)
     # Only elimination says which version it went on from, so the weights are still asked whether they share an origin.
     run = new[-1].run._replace(identity=old[-1].run.identity, proven=False)
@@ -158,9 +162,7 @@ def _latest_branch(run: "list[Member]", left_out: "list[LeftOut]") -> "list[Memb
             old.append(member)
         elif not any(_TAKEN.search(name) for name in branch):
             unsure.append(member)
-    left_out += (
-        LeftOut(member.save, "abandoned", f"which the run abandoned before it saved {again[0].entry}") for member in old
-    )
+    left_out += (LeftOut(member.save, "abandoned", f"which was abandoned for {again[0].entry.name}") for member in old)
     live, doubt = [member for member in run if member not in old], None
     if unsure:
         fact = f"{unsure[0].entry} may be from before or after the run went back and saved {again[0].entry}"

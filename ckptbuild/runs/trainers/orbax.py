@@ -1,5 +1,6 @@
 """Orbax's CheckpointManager: a folder named by its step, with the scores that it was given in `metrics/metrics`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ckptbuild.runs.trainers.base import Facts, Trainer, beside, finite
@@ -22,6 +23,11 @@ class Orbax(Trainer):
 
         facts, file = super().describe(checkpoint, entry), beside(entry, "metrics/metrics")
         given = file.json() if file else {}
-        return facts._replace(
-            metrics={**facts.metrics, **finite(dict(numbers(given, "metrics.") if isinstance(given, dict) else ()))}
-        )
+        scores = finite(dict(numbers(given, "metrics."))) if isinstance(given, dict) else {}
+        return facts._replace(metrics={**facts.metrics, **scores})
+
+    def spellings(self, metric: str) -> Sequence[str]:
+        return [f"metrics.{metric}", metric]
+
+    def typed(self, name: str) -> str:
+        return name.removeprefix("metrics.")
