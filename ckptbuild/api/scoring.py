@@ -45,7 +45,7 @@ def find(root: str, members: Sequence[Member]) -> list[Score]:
     found = list(_measured(root, members, own, None))
     for file in () if members[0].source.metrics else _tables(members[-1]):
         with suppress(Error):  # it was only a guess that this is a metrics file
-            known = {score.name for score in found}
+            known = {*(score.name for score in found), *members[-1].save.facts().metrics}
             names = [name for name in Logs(members[0].save.memo, [file]).names() if name not in known]
             found += _measured(root, members, names, file)
     return sorted(found, key=lambda score: _rank(score.name))

@@ -84,7 +84,7 @@ def _series(found: Inspection, run: list[Member], left_out: list[Sighting]) -> t
 def _head(data: dict[str, Any], scores: list[scoring.Score]) -> str:
     origins: dict[str, list[str]] = {}
     for score in scores:
-        origin = listing(score.origins, 3) + " (name it under 'metrics')" * bool(score.file)
+        origin = listing(score.origins, 3) + ", once 'metrics' names it" * bool(score.file)
         origins.setdefault(origin, []).append(score.name)
     facts = {
         "series": [data["path"] if isinstance(data["path"], str) else listing(data["path"], 3)],

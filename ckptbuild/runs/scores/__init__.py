@@ -169,7 +169,7 @@ def _logged(
         fresh = {save: score for save, score in scores.items() if save not in values}
         if column == "file" or _agrees(log, fresh, stored, asked=bool(members[0].source.metrics)):
             joined, values = {log: scores} | joined, values | fresh
-            origins = [_origin(metric, log.name, f"{log.label}, by {column}")] * bool(fresh) + origins
+            origins = [_origin(metric, log.name, f"{log.label} (by {column})")] * bool(fresh) + origins
             others += more
     for first, second in combinations(joined, 2):
         if shared := {*readers[first]} & {*readers[second]}:
