@@ -427,6 +427,9 @@ RUNS = {
     "lightning_two_optimizers": partial(lightning, optimizers=2),
     "lightning_mid_epoch": partial(lightning, val_check_interval=2),
     "lightning_every_n_steps": partial(lightning, saving={"every_n_train_steps": 2}),
+    "lightning_scores_in_names": partial(
+        lightning, saving={"monitor": None, "every_n_train_steps": 4, "filename": "{step}-{val_loss:.4f}"}
+    ),
     "lightning_resumed": lightning_resumed,
     "lightning_resumed_unmonitored": partial(lightning_resumed, saving={"monitor": None}),
     "lightning_fixed_folder": lightning_fixed_folder,

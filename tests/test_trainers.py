@@ -213,3 +213,13 @@ def test_fsdps_folders_under_the_trainer_are_one_run_with_its_scores(project, lo
     output = project / project.build()["a"]["output"]
     mean = trainer_runs.mean_of([states[saved["path"]] for saved in sorted(truth, key=lambda s: s["score"])[:2]])
     trainer_runs.assert_equal(load_file(output if output.is_file() else next(output.glob("*.safetensors"))), mean)
+
+
+def test_a_log_that_contradicts_a_checkpoint_is_not_used_for_the_others(project, load):
+    load("lightning_resumed_unmonitored")
+    first = project / "run/lightning_logs/version_0/checkpoints/epoch=0-step=4.ckpt"
+    first.rename(first.with_stem("epoch=0-step=4-val_loss=9.99"))
+    declare(project, best("val_loss"), "run/lightning_logs/version_0")
+    target = project.build()["a"]
+    assert [row["score"] for row in target["inputs"]] == [9.99]
+    assert "having no score" in " ".join(target["notices"])

@@ -52,7 +52,7 @@ def select(root: str, members: Sequence[Member], options: Selection, *, ordered:
     counted = chosen
     chosen = chosen[:: -(options.every or 1)][::-1]
     if options.best:
-        chosen = _best(root, chosen, options.best, options)
+        chosen = _best(root, chosen, members, options.best, options)
     if options.last:
         _require(len(chosen), options.last, "last", options)
         chosen = chosen[-options.last :]
@@ -85,12 +85,12 @@ def _require(found: int, asked: int, key: str, options: Selection) -> None:
         raise TooFew(f"'{key}' asks for {asked} checkpoints, and {there}; {remedy}")
 
 
-def _best(root: str, members: list[Member], best: Best, options: Selection) -> list[Member]:
+def _best(root: str, members: list[Member], run: Sequence[Member], best: Best, options: Selection) -> list[Member]:
     from ckptbuild.runs import scores
 
     metric, count = best.metric, best.count
     sign = 1 if best.mode == "min" else -1
-    found = scores.measure(root, members, metric)
+    found = scores.measure(root, members, metric, run)
     ranked = sorted((sign * found.values[m.save], -index) for index, m in enumerate(members) if m.save in found.values)
     if not ranked:
         raise TooFew(f"no checkpoint has a score for '{metric}'; {found.remedy}")

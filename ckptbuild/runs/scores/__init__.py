@@ -25,11 +25,18 @@ class Scores(NamedTuple):
     remedy: str = ""  # if there are none
 
 
-def measure(root: str, members: Sequence[Member], metric: str) -> Scores:
-    """From the source's `metrics`; else from what the trainer stored, the file's name, or the logs beside the run."""
+def measure(root: str, members: Sequence[Member], metric: str, run: Sequence[Member] = ()) -> Scores:
+    """From the source's `metrics`; else from what the trainer stored, the file's name, or the logs beside the run.
+
+    Where the members are a selection, the rest of their `run` still shows how its log counts.
+    """
+    wanted, sources = set(members), {id(member.source) for member in members}
     groups: dict[object, list[Member]] = {}
-    for member in members:
-        groups.setdefault(id(member.source), []).append(member)
+    for member in run or members:
+        if member in wanted or (
+            id(member.source) in sources and not (member.aside or member.tie or member.save.fault())
+        ):
+            groups.setdefault(id(member.source), []).append(member)
     parts = [_of_source(root, group, metric) for group in groups.values()]
     return Scores(
         {save: score for part in parts for save, score in part.values.items()},

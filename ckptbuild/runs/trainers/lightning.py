@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint
 
 _TAKEN = re.compile(r"-v(\d+)\.ckpt$")  # on a name that an earlier save had
+_TIMED = re.compile(r"'every_n_train_steps': [1-9]|'train_time_interval': d")  # it saves before a step's validation
 
 
 class Lightning(Trainer):
@@ -32,12 +33,14 @@ class Lightning(Trainer):
         from ckptbuild.runs.stored import lookup, number, numbers, whole
 
         facts, values = super().describe(checkpoint, entry), checkpoint.values
-        metrics, lagging, branch = {}, False, set[str]()
+        metrics, savers, branch = {}, [], set[str]()
         for key, monitor, kept in _monitored(values):  # `current_score` can be another checkpoint's
             for name, score in kept.items():
                 if entry.path.replace("\\", "/").endswith(name) and (found := number(score)) is not None:
                     metrics[monitor], branch = found, branch | kept.keys()
-                    lagging |= re.search(r"'every_n_train_steps': [1-9]|'train_time_interval': d", key) is not None
+                    savers.append(key)
+        callbacks = values.get("callbacks")
+        lagging = any(_TIMED.search(str(key)) for key in savers or (callbacks if isinstance(callbacks, dict) else ()))
         loop = lookup(values, "loops.fit_loop")
         batches = whole(lookup(loop, "epoch_loop.state_dict._batches_that_stepped"))
         ended = lookup(loop, "epoch_progress.total.processed") == lookup(loop, "epoch_progress.total.started")
