@@ -1,4 +1,6 @@
+import ast
 import contextlib
+import importlib.util
 import io
 import json
 import os
@@ -17,6 +19,27 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.pop("CKPTBUILD_CACHE", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the files that import what is not installed")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.match("test_*.py") and not has_its_imports(collection_path):
+        return True
+
+
+def has_its_imports(path):
+    """Whether all that a file imports, at any depth and through the helpers, is installed."""
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    for name in {name.partition(".")[0] for name in names} - {"conftest"}:
+        helper = Path(__file__).with_name(f"{name}.py")
+        if not (has_its_imports(helper) if helper.exists() else importlib.util.find_spec(name)):
+            return False
+    return True
 
 
 def as_from_a_terminal():
@@ -96,10 +119,9 @@ def project(tmp_path):
 @pytest.fixture(scope="module")
 def browser():
     from pages import program
-    from playwright.sync_api import sync_playwright
 
     path = program("chromium")
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
