@@ -38,11 +38,11 @@ def build(
     entries.refresh()
     names, failures = graph.ordered(project.targets, wanted), {} if failures is None else failures
     if settings.dry_run:
-        return _Run(Workspace(project), names, settings, listener, failures).finish()
+        return _Schedule(Workspace(project), names, settings, listener, failures).finish()
     with project.home.exclusive(listener.waiting):
         workspace = Workspace(project, forgetful=settings.force)
         try:
-            return _Run(workspace, names, settings, listener, failures).finish()
+            return _Schedule(workspace, names, settings, listener, failures).finish()
         finally:
             workspace.save()
 
@@ -61,7 +61,7 @@ def compare_with_lock(project: Project, wanted: Sequence[str]) -> list[Outcome]:
     return list(outcomes.values())
 
 
-class _Run:
+class _Schedule:
     def __init__(
         self, workspace: Workspace, names: list[str], settings: Settings, listener: Listener, failures: Failures
     ) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, Error
-from ckptbuild.formats.description import Format
+from ckptbuild.formats.description import HEAD, Format
 from ckptbuild.formats.registry import FORMATS as FORMATS
 from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 # What a parser raises on bytes that are not as its format says.
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, EOFError, struct.error)
-HEAD = 512
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint, Item
     from ckptbuild.tensors.layout import Layout
 
+HEAD = 512  # bytes of a file that `recognise` is given
 FUNCTION = ".:[^:]+$"  # file.py:fn or pkg.mod:fn
 
 

@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple, NoReturn
 
 from ckptbuild.errors import BadFile
-from ckptbuild.formats import HEAD
+from ckptbuild.formats.description import HEAD
 from ckptbuild.storage.entries import Entry
 
 
-class _Kind(NamedTuple):
+class _Unread(NamedTuple):
     name: str
     remedy: str
     start: bytes  # a pattern for its first bytes
@@ -34,39 +34,39 @@ KERAS_SHARDS = "load the model with Keras, and save it again with max_shard_size
 
 # fmt: off
 _KINDS = (
-    _Kind("a Git LFS pointer, not the file itself", "fetch it with 'git lfs pull'", _POINTER),
-    _Kind("a torch.export (.pt2) archive", "save torch.export.load(path).state_dict with torch.save",
+    _Unread("a Git LFS pointer, not the file itself", "fetch it with 'git lfs pull'", _POINTER),
+    _Unread("a torch.export (.pt2) archive", "save torch.export.load(path).state_dict with torch.save",
           _PT2 + b"|" + _MEMBER + rb"serialized_exported_program"),
-    _Kind("one rank's shard of a DeepSpeed ZeRO checkpoint",
+    _Unread("one rank's shard of a DeepSpeed ZeRO checkpoint",
           "join the shards with the zero_to_fp32.py in the run's folder, and name its output", _ZERO),
-    _Kind("a Stable-Baselines3 model", "unzip it, and name its policy.pth", _ZIP, rb"_stable_baselines3_version"),
-    _Kind("a zip archive", _UNPACK, _ZIP),
-    _Kind("a NeMo archive", "unpack it with 'tar xf', and name its model_weights.ckpt",
+    _Unread("a Stable-Baselines3 model", "unzip it, and name its policy.pth", _ZIP, rb"_stable_baselines3_version"),
+    _Unread("a zip archive", _UNPACK, _ZIP),
+    _Unread("a NeMo archive", "unpack it with 'tar xf', and name its model_weights.ckpt",
           _TAR + b"|" + _GZIP, rb"model_config\.yaml|\.nemo\0"),
-    _Kind("a tar archive", _UNPACK, _TAR),
-    _Kind("a gzip file", _UNPACK, _GZIP),
-    _Kind("a compressed file (bzip2, xz, Zstandard or 7-Zip)", _UNPACK,
+    _Unread("a tar archive", _UNPACK, _TAR),
+    _Unread("a gzip file", _UNPACK, _GZIP),
+    _Unread("a compressed file (bzip2, xz, Zstandard or 7-Zip)", _UNPACK,
           rb"BZh\d1AY&SY|\xfd7zXZ\0|\x28\xb5\x2f\xfd|7z\xbc\xaf"),
-    _Kind("a PaddlePaddle file", f"load it with paddle.load(path, return_numpy=True), and {_AS_NPZ}",
+    _Unread("a PaddlePaddle file", f"load it with paddle.load(path, return_numpy=True), and {_AS_NPZ}",
           _PICKLE, rb"StructuredToParameterName@@|\.pd(params|opt)\0"),
-    _Kind("a detectron2 pickle", f"take pickle.load(file, encoding='latin1')['model'], and {_AS_NPZ}",
+    _Unread("a detectron2 pickle", f"take pickle.load(file, encoding='latin1')['model'], and {_AS_NPZ}",
           _PICKLE, rb"__author__|matching_heuristics"),
-    _Kind("a joblib or scikit-learn pickle", f"load it with joblib.load, and {_AS_NPZ}",
+    _Unread("a joblib or scikit-learn pickle", f"load it with joblib.load, and {_AS_NPZ}",
           _PICKLE, rb"joblib\.numpy_pickle|sklearn\."),
-    _Kind("a plain Python pickle", f"load it with pickle.load, and save it with torch.save, or {_AS_NPZ}", _PICKLE),
-    _Kind("a zlib stream, such as a compressed joblib file", f"load it with joblib.load, and {_AS_NPZ}",
+    _Unread("a plain Python pickle", f"load it with pickle.load, and save it with torch.save, or {_AS_NPZ}", _PICKLE),
+    _Unread("a zlib stream, such as a compressed joblib file", f"load it with joblib.load, and {_AS_NPZ}",
           rb"x[\x01^\x9c\xda].{0,16}[\x80-\xff]"),
-    _Kind("a NumPy .npy file", f"load it with numpy.load, and {_AS_NPZ}", rb"\x93NUMPY"),
-    _Kind("a Flax msgpack file", "load it with flax.serialization.msgpack_restore, and save it with Orbax",
+    _Unread("a NumPy .npy file", f"load it with numpy.load, and {_AS_NPZ}", rb"\x93NUMPY"),
+    _Unread("a Flax msgpack file", "load it with flax.serialization.msgpack_restore, and save it with Orbax",
           rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9].*(\x01\x93[\x90-\x9f]|__msgpack_chunked_array__)"),
-    _Kind("an MXNet parameter file", f"load it with mxnet.nd.load, and {_AS_NPZ}", rb"\x12\x01\0{14}"),
-    _Kind("the index of sharded Keras weights", KERAS_SHARDS, rb'\{.*"weight_map": *\{\s*"[^"]*vars": *[\["]'),
-    _Kind("a GGUF file", f"{_ORIGINAL}, or load it with transformers' gguf_file= and call save_pretrained",
+    _Unread("an MXNet parameter file", f"load it with mxnet.nd.load, and {_AS_NPZ}", rb"\x12\x01\0{14}"),
+    _Unread("the index of sharded Keras weights", KERAS_SHARDS, rb'\{.*"weight_map": *\{\s*"[^"]*vars": *[\["]'),
+    _Unread("a GGUF file", f"{_ORIGINAL}, or load it with transformers' gguf_file= and call save_pretrained",
           rb"GGUF[\0-\x09]"),
-    _Kind("a TensorFlow Lite model", _ORIGINAL, rb"....TFL3"),
-    _Kind("an ExecuTorch program", _ORIGINAL, rb"...\0ET\d\d"),
-    _Kind("a Core ML model", _ORIGINAL, rb"\x08[\x01-\x1f]\x12%b\n%b\n[\x01-\x7f][ -~]" % (_LENGTH, _LENGTH)),
-    _Kind("an ONNX model", f"{_ORIGINAL}, or read graph.initializer with onnx.numpy_helper.to_array, and {_AS_NPZ}",
+    _Unread("a TensorFlow Lite model", _ORIGINAL, rb"....TFL3"),
+    _Unread("an ExecuTorch program", _ORIGINAL, rb"...\0ET\d\d"),
+    _Unread("a Core ML model", _ORIGINAL, rb"\x08[\x01-\x1f]\x12%b\n%b\n[\x01-\x7f][ -~]" % (_LENGTH, _LENGTH)),
+    _Unread("an ONNX model", f"{_ORIGINAL}, or read graph.initializer with onnx.numpy_helper.to_array, and {_AS_NPZ}",
           rb"\x08[\x01-\x1f](\x12(\0|[\x01-\x7f][ -~])|:%b[\n\x12])" % _LENGTH),
 )
 # fmt: on
@@ -91,7 +91,7 @@ def is_pointer(entry: Entry) -> bool:
     return entry.is_file() and (file := entry.open()).read(0, min(file.size, len(_POINTER))) == _POINTER
 
 
-def _starting_as(head: bytes) -> list[_Kind]:
+def _starting_as(head: bytes) -> list[_Unread]:
     return [kind for kind in _KINDS if re.match(kind.start, head, re.DOTALL)]
 
 

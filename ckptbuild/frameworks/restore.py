@@ -83,7 +83,7 @@ def _some(names: Iterable[str]) -> str:
     return f"'{first}'" + (f" (and {len(rest)} more)" if rest else "")
 
 
-class Checkpoint:
+class StoredModel:
     """The part of a checkpoint that lies under `root`."""
 
     def __init__(self, prefix: str, label: str, root: str) -> None:

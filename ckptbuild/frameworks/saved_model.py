@@ -19,7 +19,7 @@ def export(request: Fields) -> Fields:
     from . import restore
 
     name = options["model"]
-    checkpoint = restore.Checkpoint(request["input"], request["label"], options.get("root", "model"))
+    checkpoint = restore.StoredModel(request["input"], request["label"], options.get("root", "model"))
     gin_config.watch_files()
     build = user_code.function("model", name)
     skipped = gin_config.parse(options)

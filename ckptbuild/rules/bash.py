@@ -40,10 +40,10 @@ class Slot:
 
 
 @dataclass(eq=False)
-class Command:
+class SimpleCommand:
     """A simple command. Its words have their quotes removed."""
 
-    pipeline: list["Command"]
+    pipeline: list["SimpleCommand"]
     subshell: str = ""  # a name that begins with that of each subshell around it
     words: list[str] = field(default_factory=list)
     reads: list[str] = field(default_factory=list)
@@ -88,7 +88,7 @@ def is_interpreter(word: str) -> bool:
 
 class Syntax:
     def __init__(self, text: str) -> None:
-        self.commands: list[Command] = []
+        self.commands: list[SimpleCommand] = []
         self.slots: dict[int, Slot] = {}
         self.variables: set[str] = set()
         self.edits: list[tuple[int, int, str]] = []  # that let variables expand in quoted here-documents
@@ -102,7 +102,7 @@ class _Reader:
         self.in_document: bool = document or bool(outer and outer.in_document)
         self.subshell: str = outer.subshell if outer else ""
         self.depth: int = outer.depth if outer else 0
-        self.pending: list[tuple[Command, str, bool, int, int]] = []  # here-documents that begin on the next line
+        self.pending: list[tuple[SimpleCommand, str, bool, int, int]] = []  # here-documents that begin on the next line
 
     def take(self, pattern: str | re.Pattern[str]) -> re.Match[str] | None:
         if match := re.compile(pattern).match(self.text, self.at):
@@ -116,7 +116,7 @@ class _Reader:
 
     def commands(self, *, bracketed: bool = False) -> None:
         self.descend(1)
-        command, cases, outer = Command([]), 0, self.subshell
+        command, cases, outer = SimpleCommand([]), 0, self.subshell
         if bracketed or self.nested:
             self.subshell += f"{len(self.found.commands)}/"
         while self.at < len(self.text):
@@ -131,7 +131,7 @@ class _Reader:
             elif end := self.take(r"&&|\|\||\|&?|[;&()\n]"):
                 piped = end[0] in ("|", "|&") or (end[0] in "\n(" and not command.words)
                 self.finish(command)
-                command = Command(command.pipeline if piped else [])
+                command = SimpleCommand(command.pipeline if piped else [])
                 if end[0] == "\n":
                     self.documents()
                 elif end[0] == "(":
@@ -147,13 +147,13 @@ class _Reader:
         self.subshell = outer
         self.descend(-1)
 
-    def finish(self, command: Command) -> None:
+    def finish(self, command: SimpleCommand) -> None:
         if command.words or command.writes or command.reads:
             command.subshell = self.subshell
             command.pipeline.append(command)
             self.found.commands.append(command)
 
-    def redirect(self, command: Command, operator: str) -> None:
+    def redirect(self, command: SimpleCommand, operator: str) -> None:
         start, word = self.at, self.word()
         if operator in ("<<", "<<-"):
             self.note(word, "", literal=True)

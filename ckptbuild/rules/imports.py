@@ -52,14 +52,14 @@ def of_code(root: str, code: str, folders: Sequence[str], memo: Memo) -> list[st
 
 def _remembered(root: str, folders: Sequence[str], memo: Memo, start: str | Parsed) -> list[str]:
     def compute(top: Entry) -> list[str]:
-        search = _Search(top, [*folders, root, os.path.join(root, "src")], memo)
+        search = _ImportSearch(top, [*folders, root, os.path.join(root, "src")], memo)
         return search.run(start, None) if isinstance(start, str) else search.run(os.path.join(folders[0], "-"), start)
 
     where = hashlib.sha256(os.fsencode("\0".join([str(start), *folders]))).hexdigest()
     return memo.recall(f"imported {where}", Entry(root), compute)
 
 
-class _Search:
+class _ImportSearch:
     """It looks only at names that a folder lists, so that its result rests on few stamps."""
 
     def __init__(self, root: Entry, folders: list[str], memo: Memo) -> None:

@@ -11,7 +11,7 @@ from ckptbuild.rules.bash import (
     EXPANSION,
     SHELL,
     SLOT,
-    Command,
+    SimpleCommand,
     Syntax,
     is_interpreter,
     program_source,
@@ -97,7 +97,7 @@ class Guard:
             return {"SHELL": "sh", "BASH": "sh", "PYTHON": "python"}.get(variable[1], "")
         return name
 
-    def _examine(self, command: Command) -> None:
+    def _examine(self, command: SimpleCommand) -> None:
         arguments = command.arguments
         for word in command.words[: len(command.words) - len(arguments)]:
             if assignment := ASSIGNMENT.match(word):
@@ -129,14 +129,14 @@ class Guard:
                 pairs = zip(arguments[index:], rest, strict=False)
                 self._code([word for before, word in pairs if option in (before, word.partition("=")[0])], shell=True)
 
-    def _joined(self, command: Command, name: str, rest: list[str]) -> None:
+    def _joined(self, command: SimpleCommand, name: str, rest: list[str]) -> None:
         rest = rest[: rest.index(":::")] if ":::" in rest else rest  # parallel quotes what follows
         pairs = zip([name, *rest], rest, strict=False)
         self._code([word for before, word in pairs if name != "ssh" or before not in ("-i", "-F")], shell=True)
         if name == "ssh":
             self._code(command.documents + command.strings, shell=True)
 
-    def _interpreter(self, command: Command, name: str, rest: list[str], launchers: list[str]) -> None:
+    def _interpreter(self, command: SimpleCommand, name: str, rest: list[str], launchers: list[str]) -> None:
         kind, index = program_source(name, rest)
         shell = bool(SHELL.fullmatch(name))
         upstream = command.pipeline[: command.pipeline.index(command)]
@@ -168,7 +168,7 @@ class Guard:
             if same(command.writes) or (command.arguments[:1] == ["tee"] and same(command.arguments[1:])):
                 self._written(command.pipeline, shell)
 
-    def _written(self, commands: list[Command], shell: bool) -> None:
+    def _written(self, commands: list[SimpleCommand], shell: bool) -> None:
         """What these commands print is run."""
         for command in commands:
             program, *rest = command.arguments or [""]

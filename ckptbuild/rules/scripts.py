@@ -46,7 +46,7 @@ def named_files(root: str, script: Script, memo: Memo) -> list[str]:
         [[part for word in words for part in bash.SLOT.sub(value, word).split("\0")] for words in command]
         for command in _outlines(script.syntax)
     ]
-    search = _Search(root, memo)
+    search = _ScriptSearch(root, memo)
     _Shell(search, root, [root]).run(commands)
     return sorted(search.found.difference(search.written))
 
@@ -82,7 +82,7 @@ def _language(program: str) -> str:
 
 
 @dataclass
-class _Search:
+class _ScriptSearch:
     root: str
     memo: Memo
     seen: Seen = field(default_factory=dict)
@@ -95,7 +95,7 @@ class _Search:
 class _Shell:
     """Follows a script's variables and its folder, as far as its text tells them."""
 
-    search: _Search
+    search: _ScriptSearch
     home: str  # the folder of the script's file
     folders: list[str]  # the present one, and then earlier ones, in case a `cd` was not reached
     variables: dict[str, list[str]] = field(default_factory=dict)

@@ -1,10 +1,12 @@
 """A checkpoint in its place in a run."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ckptbuild.runs.save import Save
 from ckptbuild.runs.source import Ambiguous, Source
 from ckptbuild.storage.entries import Entry
+
+if TYPE_CHECKING:  # a save asks the trainers, which make members
+    from ckptbuild.runs.save import Save
 
 
 class Run(NamedTuple):
@@ -20,7 +22,7 @@ class Run(NamedTuple):
 
 
 class Member(NamedTuple):
-    save: Save
+    save: "Save"
     run: Run
     step: int | None = None
     epoch: int | None = None  # as its name has it
@@ -44,6 +46,6 @@ class Member(NamedTuple):
 
 
 class LeftOut(NamedTuple):
-    save: Save
+    save: "Save"
     state: str  # unfinished, repeat, no weights or abandoned
     reason: str = ""  # for a notice, where the user might expect it to count

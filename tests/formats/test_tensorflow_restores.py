@@ -14,7 +14,7 @@ LIBRARIES = pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", 
 
 
 def load(model, prefix, root="model"):
-    restore.Checkpoint(str(prefix), "ckpt", root).restore(model)
+    restore.StoredModel(str(prefix), "ckpt", root).restore(model)
 
 
 def save(tmp_path, model):

@@ -48,7 +48,7 @@ class _Native(NamedTuple):
     metadata: dict[str, Any]
 
 
-class _Weights(NamedTuple):
+class _WeightsFile(NamedTuple):
     """A file of weights or an index of them. These sort in the order of preference."""
 
     rank: int
@@ -62,17 +62,17 @@ def is_shard(name: str) -> bool:
     return _SHARD.fullmatch(name) is not None
 
 
-def _weights(name: str) -> _Weights | None:
+def _weights(name: str) -> _WeightsFile | None:
     if is_shard(name) or not (found := _INDEX.fullmatch(name) or _WHOLE.fullmatch(name)):
         return None
     base, indexed = f"{found['stem']}.{found['suffix']}", found.re is _INDEX
     if base not in _BASES and not (indexed and found["suffix"] == "safetensors"):
         return None
     variant = found["variant"] or found.groupdict().get("old") or ""
-    return _Weights((*_BASES, base).index(base), indexed, name, variant)
+    return _WeightsFile((*_BASES, base).index(base), indexed, name, variant)
 
 
-def _offered(names: Sequence[str]) -> list[_Weights]:
+def _offered(names: Sequence[str]) -> list[_WeightsFile]:
     """`model.best.safetensors` is a variant only beside a config, and not beside a `model.100.safetensors`."""
     found = sorted(filter(None, map(_weights, names)))
     doubtful = [weights for weights in found if weights.variant and not weights.indexed]
@@ -81,7 +81,7 @@ def _offered(names: Sequence[str]) -> list[_Weights]:
     return [weights for weights in found if weights not in doubtful]
 
 
-def _main(folder: Entry, names: Sequence[str]) -> _Weights:
+def _main(folder: Entry, names: Sequence[str]) -> _WeightsFile:
     offered = _offered(names)
     if not offered:
         for name in filter(is_shard, names):
@@ -208,18 +208,11 @@ def layout(checkpoint: Checkpoint, options: Options) -> Layout:
 
 
 def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattening) -> Layout | None:
-    from ckptbuild.formats import parts
-
-    if parts.components(checkpoint):
-        return parts.export(checkpoint, items, options, keyed=bool(options.key))
-    bare = Checkpoint(
-        checkpoint.label,
-        "",
-        by_name(checkpoint.label, items.items()),
-        files=checkpoint.files,
-        notices=checkpoint.notices,
-    )
-    return formats.layout("huggingface", bare, options) if checkpoint.format == "huggingface" else None
+    if checkpoint.format != "huggingface":
+        return None
+    named = by_name(checkpoint.label, items.items())
+    bare = Checkpoint(checkpoint.label, "", named, files=checkpoint.files, notices=checkpoint.notices)
+    return formats.layout("huggingface", bare, options)
 
 
 def also_read(checkpoint: Checkpoint, chosen: Collection[str]) -> list[str]:

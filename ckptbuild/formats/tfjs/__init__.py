@@ -48,4 +48,4 @@ def read(entry: Entry) -> "Checkpoint":
 def layout(checkpoint: "Checkpoint", options: Options) -> "Layout":
     from ckptbuild.formats.tfjs import writer
 
-    return writer.layout(checkpoint, options)
+    return writer.layout(checkpoint, options, MANIFEST)

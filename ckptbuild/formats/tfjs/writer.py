@@ -7,7 +7,6 @@ from typing import Any
 from ckptbuild import limits, progress
 from ckptbuild.errors import Error, listing
 from ckptbuild.formats.registry import TfjsOptions
-from ckptbuild.formats.tfjs import MANIFEST
 from ckptbuild.options import Options
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES, FLOAT32, FLOAT64, real
@@ -21,7 +20,7 @@ _INT32 = DTYPES["int32"]
 _TYPES = {"float": FLOAT32, "complex": DTYPES["complex64"], "int": _INT32, "bool": DTYPES["bool"]}
 
 
-def layout(checkpoint: Checkpoint, options: Options) -> Layout:
+def layout(checkpoint: Checkpoint, options: Options, manifest_name: str) -> Layout:
     tensors, own = _loadable(checkpoint), options.view(TfjsOptions)
     worst = Worst()
     stored = tensors | _quantized(tensors, own.quantize, worst) if own.quantize else tensors
@@ -40,7 +39,7 @@ def layout(checkpoint: Checkpoint, options: Options) -> Layout:
 
     return [
         ShardedLayout(paths, list(stored.values()), size),
-        FileLayout(MANIFEST, [Deferred(0, manifest)]),
+        FileLayout(manifest_name, [Deferred(0, manifest)]),
         Finding("quantization", lambda: worst.name is not None and {"worst_error": worst.error, "tensor": worst.name}),
     ]
 

@@ -121,6 +121,8 @@ class Exporting(Work):
         beside = [key for key in names.beside_the_model(checkpoint) if key not in self._keys(checkpoint, [])]
         if beside and not self.keys[0]:
             progress.notice(f"not part of the model, so left out: {listing(beside)}; 'key' can name them")
+        if self.format.holds_files and parts.components(checkpoint):
+            return parts.export(checkpoint, items, options.replaced(key=self.keys[0]), keyed=bool(self.keys[0]))
         structure = self.format.structure
         structured = structure and structure.export(checkpoint, items, options.replaced(key=keys))
         return structured or flat(checkpoint, items, self.format, options)
