@@ -28,11 +28,15 @@ class Exceeded(ValueError):
         super().__init__(f"past the limit of {limit:,} {unit}")
 
 
+def check(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise Exceeded(limit, unit)
+
+
 def check_expansion(decoded: int, stored: int) -> None:
     if decoded > max(stored * EXPANSION, UNBACKED_BYTES):
         raise Exceeded(EXPANSION, "bytes of tensors for each stored byte")
 
 
 def check_metric_name(name: str) -> None:
-    if len(name) > METRIC_NAME:
-        raise Exceeded(METRIC_NAME, "characters in a metric's name")
+    check(len(name), METRIC_NAME, "characters in a metric's name")

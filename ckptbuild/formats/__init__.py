@@ -67,10 +67,7 @@ def translating(place: object) -> Iterator[None]:
 
 def identify(entry: Entry) -> str:
     """The name of the format, 'unusable' for a known one that is not read, or '' for anything else."""
-    head = b""
-    if entry.is_file():
-        file = entry.open()
-        head = file.read(0, min(file.size, HEAD))
+    head = entry.head(HEAD)
     return next(
         (one.name for one in FORMATS if one.module and hasattr(one.code, "read") and one.code.recognise(entry, head)),
         "",
@@ -96,8 +93,7 @@ def read(entry: Entry) -> "Checkpoint":
 
 def _check_size(checkpoint: "Checkpoint", entry: Entry) -> None:
     """Compression, views, ties and overlapping ranges each let a small file stand for a large output."""
-    if len(checkpoint.items) > limits.TENSORS:
-        raise limits.Exceeded(limits.TENSORS, "tensors")
+    limits.check(len(checkpoint.items), limits.TENSORS, "tensors")
     tensors = [item.tensor for item in checkpoint.items.values()] + list(checkpoint.files.values())
     stored = sum(stamp.size for stamp in entry.seen.values() if stamp and not stamp.folder)
     limits.check_expansion(sum([tensor.count * tensor.dtype.size for tensor in tensors]), stored)

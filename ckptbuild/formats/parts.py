@@ -123,8 +123,7 @@ class _FolderContents:
                     self.notices.append(f"{place} holds no weights, so it is carried along unchanged")
                 return place
         self.found[place] = checkpoint, entry.is_folder()
-        if sum(len(found.items) for found, _ in self.found.values()) > limits.TENSORS:
-            raise limits.Exceeded(limits.TENSORS, "tensors")
+        limits.check(sum(len(found.items) for found, _ in self.found.values()), limits.TENSORS, "tensors")
         return place
 
 
@@ -145,10 +144,8 @@ def _holds_checkpoint(folder: Entry, depth: int) -> bool:
 def _check_begun(entry: Entry, *, in_pipeline: bool) -> None:
     """Refuse a component that is too short to be recognised, or has only its config so far."""
     if entry.is_file() and entry.name.endswith(_SUFFIXES):
-        file = entry.open()
-        if entry.name.endswith(".safetensors") or (
-            file.size < 128 and b"PK\3\4".startswith(file.read(0, min(file.size, 4)))
-        ):
+        head = entry.head(128)
+        if entry.name.endswith(".safetensors") or (len(head) < 128 and b"PK\3\4".startswith(head[:4])):
             raise Unfinished(entry, "truncated: it is all but empty", "copy it again, or leave it out")
     inside = [name for name in entry.names() if not side_files.is_clutter(name)]
     if converted := [name for name in inside if in_pipeline and side_files.CONVERTED.fullmatch(name)]:

@@ -47,8 +47,7 @@ def read(entry: Entry) -> Checkpoint:
     structure = digests.of_value(metadata)
     if _CORNERS in metadata:
         _refuse_shard(entry, json.loads(metadata.pop(_CORNERS)))
-    if len(header) > limits.TENSORS:
-        raise limits.Exceeded(limits.TENSORS, "tensors")
+    limits.check(len(header), limits.TENSORS, "tensors")
     tensors: dict[str, Tensor] = {}
     end = 0
     for name, fields in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):

@@ -74,8 +74,7 @@ def classify(tree: Any) -> Classified:
             if key in result.items:
                 key += f"#{len(result.items)}"
             result.items[key], result.leaves[key] = item, leaf
-        if len(result.items) > limits.TENSORS:
-            raise limits.Exceeded(limits.TENSORS, "tensors")
+        limits.check(len(result.items), limits.TENSORS, "tensors")
     return result
 
 
@@ -118,8 +117,7 @@ class _Walk:
         self.seen.add(id(node))
         if self.budget < 0:
             raise limits.Exceeded(limits.NODES, "parts")
-        if len(path) > limits.NESTING:
-            raise limits.Exceeded(limits.NESTING, "levels of nesting")
+        limits.check(len(path), limits.NESTING, "levels of nesting")
         if any(type(child) is Leaf for _, child in inner):
             self.holders.append((path, node, optimizer))
         for name, child in inner:

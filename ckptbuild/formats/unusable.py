@@ -88,7 +88,7 @@ def is_pytorch_lookalike(head: bytes) -> bool:
 
 
 def is_pointer(entry: Entry) -> bool:
-    return entry.is_file() and (file := entry.open()).read(0, min(file.size, len(_POINTER))) == _POINTER
+    return entry.head(len(_POINTER)) == _POINTER
 
 
 def _starting_as(head: bytes) -> list[_Unread]:

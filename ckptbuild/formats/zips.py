@@ -46,8 +46,7 @@ class _Bounded:
         self.stream, self.seek, self.tell, self.seekable = stream, stream.seek, stream.tell, stream.seekable
 
     def read(self, size: int = -1) -> bytes:
-        if size > limits.HEADER_BYTES:
-            raise limits.Exceeded(limits.HEADER_BYTES, "bytes in a zip directory")
+        limits.check(size, limits.HEADER_BYTES, "bytes in a zip directory")
         return self.stream.read(size)
 
 
@@ -98,8 +97,7 @@ class Archive:
     def read(self, name: str) -> bytes:
         """The whole of a member that is metadata."""
         size = self.members[name].file_size
-        if size > limits.HEADER_BYTES:
-            raise limits.Exceeded(limits.HEADER_BYTES, f"bytes in '{name}'")
+        limits.check(size, limits.HEADER_BYTES, f"bytes in '{name}'")
         return bytes(self.tensor(name, UINT8, (size,)).load())
 
     def data_offset(self, info: "ZipInfo") -> int:

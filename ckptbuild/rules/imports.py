@@ -33,13 +33,9 @@ def read_source(entry: Entry) -> bytes:
     return file.read(0, min(file.size, limits.SCRIPT_BYTES))
 
 
-def of_file(root: str, path: str, folders: Sequence[str], memo: Memo) -> list[str]:
-    return _remembered(root, folders, memo, path)
-
-
 def of_module(root: str, name: str, folders: Sequence[str], memo: Memo) -> list[str]:
     """What `python -m` runs."""
-    return _remembered(root, folders, memo, [[f"{name}.__main__"], []])
+    return of_source(root, [[f"{name}.__main__"], []], folders, memo)
 
 
 def of_code(root: str, code: str, folders: Sequence[str], memo: Memo) -> list[str]:
@@ -47,10 +43,12 @@ def of_code(root: str, code: str, folders: Sequence[str], memo: Memo) -> list[st
     key = f"imports of code {hashlib.sha256(source).hexdigest()}"  # the code may hold a secret
     if (parsed := memo.get(key)) is None:
         memo.put(key, parsed := _parse(source), {})
-    return _remembered(root, folders, memo, parsed)
+    return of_source(root, parsed, folders, memo)
 
 
-def _remembered(root: str, folders: Sequence[str], memo: Memo, start: str | Parsed) -> list[str]:
+def of_source(root: str, start: str | Parsed, folders: Sequence[str], memo: Memo) -> list[str]:
+    """`start` is a file's path, or what some code that is in no file imports."""
+
     def compute(top: Entry) -> list[str]:
         search = _ImportSearch(top, [*folders, root, os.path.join(root, "src")], memo)
         return search.run(start, None) if isinstance(start, str) else search.run(os.path.join(folders[0], "-"), start)

@@ -67,10 +67,8 @@ class Running(Average):
             for member in fresh:
                 member.save.facts()
             self._note_gaps(inputs)
-            work, given = (
-                self.work(context, [*fresh, members[-1]], form),
-                self.method.weights(len(inputs)),
-            )
+            work = self.work(context, [*fresh, members[-1]], form)
+            given = self.method.weights(len(inputs))
             state, opened = history.state if summed else None, [member.save.open() for member in fresh]
             result = sums.extend(work, state, opened, members[-1].save.open(), given, describe, staged)
             verify([history.state])

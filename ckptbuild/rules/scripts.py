@@ -249,7 +249,7 @@ class _Shell:
         read = search.memo.recall(f"script {language}", entry, lambda file: _read(file, language))
         if read["language"] == "python":
             folders = self.python_path(os.path.dirname(path))
-            search.found.update(imports.of_file(search.root, path, folders, search.memo))
+            search.found.update(imports.of_source(search.root, path, folders, search.memo))
         child = self.child(path, os.path.dirname(path), arguments)
         child.run(read["commands"])
         if sourced:

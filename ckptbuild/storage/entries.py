@@ -171,6 +171,10 @@ class Entry:
         file = self.open()
         return file.read(0, file.size)
 
+    def head(self, most: int) -> bytes:
+        """The first bytes of a file. Anything else has none."""
+        return (file := self.open()).read(0, min(file.size, most)) if self.is_file() else b""
+
     def json(self) -> Any:
         try:
             return json.loads(self.read())

@@ -106,7 +106,7 @@ class Halved(Tensor):
 class Quantized(Tensor):
     """A float32 tensor as unsigned integers. The arithmetic is float64, as tensorflowjs's is under NumPy 2."""
 
-    __slots__ = ("affine", "bound", "clips", "name", "top", "worst")
+    __slots__ = ("affine", "bound", "clips", "decoded", "name", "top", "worst")
 
     def __init__(self, name: str, tensor: Tensor, dtype: DType, span: Range, worst: Worst) -> None:
         super().__init__(dtype, tensor.shape, (tensor,))
@@ -114,11 +114,9 @@ class Quantized(Tensor):
         self.top = 256**dtype.size - 1
         self.affine = low, scale = Affine.over(span, self.top)
         self.clips = round((span.low - low) / scale) < 0 or round((span.high - low) / scale) > self.top
+        self.decoded = Range(low, self.top * scale + low)
         # No error exceeds half a step and the rounding to float32.
         self.bound = scale / 2 + (max(abs(span.low), abs(span.high)) + scale) * 2**-23 + 2**-149
-
-    def decoded_range(self) -> Range:
-        return Range(self.affine.min, self.top * self.affine.scale + self.affine.min)
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         numbers = values(self.inputs[0].read(start, stop, scratch), FLOAT32)
@@ -147,7 +145,7 @@ def quantize(name: str, tensor: Tensor, dtype: DType, span: Range, worst: Worst)
     if not math.isfinite(span.high - span.low):
         return None
     result = Quantized(name, tensor, dtype, span, worst)
-    return result if result.decoded_range().fits(FLOAT32) else None
+    return result if result.decoded.fits(FLOAT32) else None
 
 
 class Dequantized(Tensor):

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptbuild import formats, limits, progress
 from ckptbuild.engine.lock import Lock
@@ -48,9 +48,7 @@ _DEPTH = 8
 _SMALL_TABLE = 1 << 20  # values
 
 
-class SideFiles(NamedTuple):
-    files: dict[str, Tensor]
-    notices: list[str]
+SideFiles = tuple[dict[str, Tensor], list[str]]  # by name, and the notices
 
 
 def is_clutter(name: str) -> bool:
@@ -83,7 +81,7 @@ def side_files(folder: Entry, names: Iterable[str], weights: Mapping[str, Tensor
             files[prefix + path] = Stored.whole((folder / path).open())
             for end in (slash.start() for slash in re.finditer("/", path)):
                 (folder / path[:end]).exists()  # a new file there must be noticed
-    return SideFiles(files, [f"{reason}: {listing(places)}" for reason, places in reasons.items()])
+    return files, [f"{reason}: {listing(places)}" for reason, places in reasons.items()]
 
 
 def _outputs(folder: Entry) -> set[str]:

@@ -24,7 +24,6 @@ from ckptbuild.tensors.layout import FileLayout, Layout
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor
 
-PREFIX = "model.ckpt"
 _META = ".meta"
 _COUNTS = ("/iter", "/iterations", "/_iterations")
 _SHARDS = range(1, 17)  # the counts that are tried where nothing states one, since the folder is never listed
@@ -87,9 +86,10 @@ def _open(entry: Entry) -> tuple[Entry, dict[str, Tensor]]:
 
 
 def of_tensors(label: str, tensors: dict[str, Tensor]) -> Checkpoint:
-    if objects.KEY in tensors and tensors[objects.KEY].nbytes > limits.HEADER_BYTES:
-        raise limits.Exceeded(limits.HEADER_BYTES, "bytes in an object graph")
-    graph = objects.parse(opaque.strings_of(tensors.pop(objects.KEY))[0]) if objects.KEY in tensors else None
+    graph = None
+    if stored := tensors.pop(objects.KEY, None):
+        limits.check(stored.nbytes, limits.HEADER_BYTES, "bytes in an object graph")
+        graph = objects.parse(opaque.strings_of(stored)[0])
     items = roles.by_graph(tensors, graph) if graph else roles.by_name(tensors)
     scalars = flat.scalars({item.name: item.tensor for item in items.values()})
     # Keras counts the steps in its optimizer, wherever that hangs and whatever this version calls the count.

@@ -60,8 +60,7 @@ def assemble(dtype: DType, shape: Shape, parts: Sequence[tuple[Slice, Tensor]]) 
 def _assemble_strings(shape: Shape, parts: Sequence[tuple[Slice, Tensor]]) -> Tensor:
     import numpy as np
 
-    if sum(tensor.nbytes for _, tensor in parts) > limits.HEADER_BYTES:
-        raise limits.Exceeded(limits.HEADER_BYTES, "bytes in a sliced tensor of strings")
+    limits.check(sum(tensor.nbytes for _, tensor in parts), limits.HEADER_BYTES, "bytes in a sliced tensor of strings")
     strings = [opaque.strings_of(tensor) for _, tensor in parts]
     if sum(map(len, strings)) != math.prod(shape):
         raise ValueError("a tensor's slices do not cover it")

@@ -55,8 +55,8 @@ class Block(NamedTuple):
 def _inflate(data: bytes) -> bytes:
     import cramjam
 
-    if varint(data, 0)[0] > (most := min(limits.HEADER_BYTES, len(data) * limits.EXPANSION)):
-        raise limits.Exceeded(most, "bytes from this compressed block")
+    most = min(limits.HEADER_BYTES, len(data) * limits.EXPANSION)
+    limits.check(varint(data, 0)[0], most, "bytes from this compressed block")
     try:
         return bytes(cramjam.snappy.decompress_raw(data))
     except cramjam.DecompressionError as error:

@@ -7,6 +7,7 @@ holds the same list under `weightsManifest`.
 import re
 from typing import TYPE_CHECKING
 
+from ckptbuild.formats.description import HEAD
 from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 
@@ -27,10 +28,8 @@ _START = re.compile(
 def _manifest_in(folder: Entry) -> Entry | None:
     """A folder with several manifests is no checkpoint itself: it holds several."""
     names = folder.names()
-    if "model.json" in names and (model := folder / "model.json").is_file():
-        file = model.open()
-        if _START.match(file.read(0, min(file.size, 512))):
-            return model
+    if "model.json" in names and _START.match((model := folder / "model.json").head(HEAD)):
+        return model
     manifests = [name for name in names if name.endswith(MANIFEST)]
     return folder / manifests[0] if len(manifests) == 1 else None
 
