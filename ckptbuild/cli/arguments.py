@@ -41,126 +41,89 @@ def _assignment(text: str) -> tuple[str, Any]:
     return name, value if scalar(value) is None else scalar(value)
 
 
-def _common(parser: Parser) -> None:
-    add = parser.add_argument_group("options for every command").add_argument
-    add("-f", "--file", default=load.DEFAULT, help=f"the manifest (default: {load.DEFAULT})")
-    add("-C", "--directory", metavar="DIR", type=_checked("folder", str, os.path.isdir), help="run in this folder")
-    add("--set", metavar="NAME=VALUE", type=_assignment, action="append", default=[], help="override a variable")
-    add("-q", "--quiet", action="store_true", help="print only errors")
-    add("-v", "--verbose", action="store_true", help="show fresh targets, children's output and tracebacks")
-    add("--json", action="store_true", help="print one JSON object")
-
-
-def _targets(parser: Parser) -> None:
-    parser.add_argument("targets", metavar="TARGET", nargs="*", help="default: all")
-
-
-def _summary(parser: Parser) -> None:
-    parser.add_argument("--summary", metavar="FILE", help="append a Markdown summary, as for a CI job's page")
-
-
-def _dry_run(parser: Parser) -> None:
-    parser.add_argument("-n", "--dry-run", action="store_true", help="say what would be done, and change nothing")
-
-
-def _cache(parser: Parser) -> None:
-    parser.add_argument("--cache", metavar="DIR", help="a shared cache, in a folder or at a URL (or CKPTBUILD_CACHE)")
-
-
-def _building(parser: Parser) -> None:
-    add = parser.add_argument
-    add("-B", "--force", action="store_true", help="hash and build again, whatever is recorded")
-    add("--overwrite", action="store_true", help="replace files that ckptbuild did not write")
-    add("--scheduler", metavar="ADDRESS", help="run averages and exports on this Dask cluster")
-    _cache(parser)
-
-
-def _graph_building(parser: Parser) -> None:
-    device = _checked("device", str, lambda text: re.match(schema.keys("average")["device"]["pattern"], text))
-    add = parser.add_argument
-    add("-j", "--jobs", metavar="N", type=_checked("count", int, lambda n: n > 0), help="targets to build at once")
-    add("--device", type=device, help="cpu, cuda, cuda:N or auto, for every average")
-
-
-def _build(parser: Parser) -> None:
-    parser.add_argument("-k", "--keep-going", action="store_true", help="build what does not depend on a failure")
-
-
-def _status(parser: Parser) -> None:
-    parser.add_argument("--check", action="store_true", help="exit with 3 if anything is stale")
-    parser.add_argument("--lock-only", action="store_true", help="compare only the recipes with the lock")
-
-
-def _watch(parser: Parser) -> None:
-    seconds = _checked("seconds", float, lambda n: 0 < n < 1e6)
-    parser.add_argument("--poll", action="store_true", help="use no file events, as on a network filesystem")
-    parser.add_argument("--interval", metavar="SECONDS", type=seconds, default=2.0, help="between looks (default: 2)")
-
-
-def _inspect(parser: Parser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a checkpoint, or a run")
-
-
-def _diff(parser: Parser) -> None:
-    parser.add_argument("first", metavar="A")
-    parser.add_argument("second", metavar="B")
-    parser.add_argument("--key", help="the dotted path of the weights to compare")
-
-
-def _init(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN", nargs="?", help="the trainer's folder (default: look for one)")
-
-
-def _graph(parser: Parser) -> None:
-    parser.add_argument("--format", choices=("tree", "dot", "mermaid"), default="tree")
-
-
-def _report(parser: Parser) -> None:
-    parser.add_argument("-o", "--output", metavar="FILE", default="ckptbuild-report.html", help="default: %(default)s")
-
-
-def _prune(parser: Parser) -> None:
-    parser.add_argument("action", choices=["prune"])
-    parser.add_argument(
-        "--max-size", metavar="SIZE", type=_checked("size", size_in_bytes, bool), required=True, help="such as 50GB"
-    )
-
-
-def _schema(parser: Parser) -> None:
-    parser.add_argument("--markdown", action="store_true", help="print the reference of its keys instead")
-
-
-def _completion(parser: Parser) -> None:
-    parser.add_argument("shell", choices=("bash", "zsh", "targets"), help="'targets' lists names, for the scripts")
-
-
 class Subcommand(NamedTuple):
     module: str  # in `commands/`
     purpose: str
-    arguments: Sequence[Callable[[Parser], None]]
+    arguments: Sequence[Callable[[Any], object]]  # each adds to a parser
     examples: Sequence[str]
 
+
+def _argument(*names: str, **options: Any) -> Callable[[Any], object]:
+    return lambda parser: parser.add_argument(*names, **options)
+
+
+def _switch(*names: str, help: str) -> Callable[[Any], object]:
+    return _argument(*names, action="store_true", help=help)
+
+
+_folder = _checked("folder", str, os.path.isdir)
+_count = _checked("count", int, lambda n: n > 0)
+_seconds = _checked("seconds", float, lambda n: 0 < n < 1e6)
+_size = _checked("size", size_in_bytes, bool)
+_device = _checked("device", str, lambda text: re.match(schema.keys("average")["device"]["pattern"], text))
+
+_COMMON = [
+    _argument("-f", "--file", default=load.DEFAULT, help=f"the manifest (default: {load.DEFAULT})"),
+    _argument("-C", "--directory", metavar="DIR", type=_folder, help="run in this folder"),
+    _argument("--set", metavar="NAME=VALUE", type=_assignment, action="append", default=[], help="override a variable"),
+    _switch("-q", "--quiet", help="print only errors"),
+    _switch("-v", "--verbose", help="show fresh targets, children's output and tracebacks"),
+    _switch("--json", help="print one JSON object"),
+]
+_TARGETS = _argument("targets", metavar="TARGET", nargs="*", help="default: all")
+_SUMMARY = _argument("--summary", metavar="FILE", help="append a Markdown summary, as for a CI job's page")
+_DRY_RUN = _switch("-n", "--dry-run", help="say what would be done, and change nothing")
+_KEEP_GOING = _switch("-k", "--keep-going", help="build what does not depend on a failure")
+_CACHE = _argument("--cache", metavar="DIR", help="a shared cache, in a folder or at a URL (or CKPTBUILD_CACHE)")
+_BUILDING = [
+    _switch("-B", "--force", help="hash and build again, whatever is recorded"),
+    _switch("--overwrite", help="replace files that ckptbuild did not write"),
+    _argument("--scheduler", metavar="ADDRESS", help="run averages and exports on this Dask cluster"),
+    _CACHE,
+]
+_GRAPH_BUILDING = [
+    _argument("-j", "--jobs", metavar="N", type=_count, help="targets to build at once"),
+    _argument("--device", type=_device, help="cpu, cuda, cuda:N or auto, for every average"),
+    *_BUILDING,
+]
+_CHECK = _switch("--check", help="exit with 3 if anything is stale")
+_LOCK_ONLY = _switch("--lock-only", help="compare only the recipes with the lock")
+_POLL = _switch("--poll", help="use no file events, as on a network filesystem")
+_INTERVAL = _argument("--interval", metavar="SECONDS", type=_seconds, default=2.0, help="between looks (default: 2)")
+_PATH = _argument("path", metavar="PATH", help="a checkpoint, or a run")
+_PAIR = [_argument("first", metavar="A"), _argument("second", metavar="B")]
+_KEY = _argument("--key", help="the dotted path of the weights to compare")
+_RUN = _argument("run", metavar="RUN", nargs="?", help="the trainer's folder (default: look for one)")
+_DRAWING = _argument("--format", choices=("tree", "dot", "mermaid"), default="tree")
+_PAGE = _argument("-o", "--output", metavar="FILE", default="ckptbuild-report.html", help="default: %(default)s")
+_PRUNE = _argument("action", choices=["prune"])
+_MAX_SIZE = _argument("--max-size", metavar="SIZE", type=_size, required=True, help="such as 50GB")
+_MARKDOWN = _switch("--markdown", help="print the reference of its keys instead")
+_SHELL = _argument("shell", choices=("bash", "zsh", "targets"), help="'targets' lists names, for the scripts")
 
 COMMANDS = {
     "build": Subcommand(
         "build",
         "build what is stale (the default)",
-        [_targets, _dry_run, _build, _graph_building, _building, _summary],
+        [_TARGETS, _DRY_RUN, _KEEP_GOING, *_GRAPH_BUILDING, _SUMMARY],
         ["", "last5 --set dir=runs/exp2", "-k -j 4 --cache ~/.cache/ckptbuild"],
     ),
     "status": Subcommand(
-        "status", "say what is stale and why", [_targets, _status, _summary], ["status", "status --check --lock-only"]
+        "status",
+        "say what is stale and why",
+        [_TARGETS, _CHECK, _LOCK_ONLY, _SUMMARY],
+        ["status", "status --check --lock-only"],
     ),
     "watch": Subcommand(
         "watch",
         "build again as checkpoints arrive",
-        [_targets, _watch, _graph_building, _building],
+        [_TARGETS, _POLL, _INTERVAL, *_GRAPH_BUILDING],
         ["watch", "watch --poll --interval 30"],
     ),
     "average": Subcommand(
         "job",
         "average checkpoints, with no manifest",
-        [flags.average, _dry_run, _building],
+        [flags.average, _DRY_RUN, *_BUILDING],
         [
             "average runs/exp1 --last 5 -o last5",
             "average a.pt b.pt --method weighted --weights 0.7,0.3 -o mix.pt",
@@ -170,7 +133,7 @@ COMMANDS = {
     "export": Subcommand(
         "job",
         "export one checkpoint, with no manifest",
-        [flags.export, _dry_run, _building],
+        [flags.export, _DRY_RUN, *_BUILDING],
         [
             "export last.ckpt --dtype bfloat16 -o model.safetensors",
             "export train/ --format tfjs --quantize uint8 -o web",
@@ -179,28 +142,29 @@ COMMANDS = {
     "inspect": Subcommand(
         "inspect",
         "show a checkpoint's tensors, or a run's checkpoints",
-        [_inspect],
+        [_PATH],
         ["inspect runs/exp1", "inspect model.pt"],
     ),
     "diff": Subcommand(
-        "diff", "show how two checkpoints differ", [_diff], ["diff runs/exp1/checkpoint-600 build/last5"]
+        "diff", "show how two checkpoints differ", [*_PAIR, _KEY], ["diff runs/exp1/checkpoint-600 build/last5"]
     ),
-    "init": Subcommand("init", "write a first manifest for a run", [_init], ["init runs/exp1"]),
+    "init": Subcommand("init", "write a first manifest for a run", [_RUN], ["init runs/exp1"]),
     "graph": Subcommand(
-        "graph", "draw the graph", [_targets, _graph], ["graph", "graph --format dot | dot -Tsvg > graph.svg"]
+        "graph", "draw the graph", [_TARGETS, _DRAWING], ["graph", "graph --format dot | dot -Tsvg > graph.svg"]
     ),
-    "report": Subcommand(
-        "report", "write one HTML page about the build", [_targets, _report], ["report -o report.html"]
-    ),
+    "report": Subcommand("report", "write one HTML page about the build", [_TARGETS, _PAGE], ["report -o report.html"]),
     "clean": Subcommand(
-        "clean", "remove the outputs that ckptbuild wrote", [_targets, _dry_run], ["clean", "clean -n last5"]
+        "clean", "remove the outputs that ckptbuild wrote", [_TARGETS, _DRY_RUN], ["clean", "clean -n last5"]
     ),
     "cache": Subcommand(
-        "cache", "prune the shared cache", [_prune, _cache], ["cache prune --max-size 50GB --cache ~/.cache/ckptbuild"]
+        "cache",
+        "prune the shared cache",
+        [_PRUNE, _MAX_SIZE, _CACHE],
+        ["cache prune --max-size 50GB --cache ~/.cache/ckptbuild"],
     ),
-    "schema": Subcommand("schema", "print the manifest's JSON schema", [_schema], ["schema > ckptbuild.schema.json"]),
+    "schema": Subcommand("schema", "print the manifest's JSON schema", [_MARKDOWN], ["schema > ckptbuild.schema.json"]),
     "completion": Subcommand(
-        "completion", "print a shell's completion script", [_completion], ["completion bash >> ~/.bash_completion"]
+        "completion", "print a shell's completion script", [_SHELL], ["completion bash >> ~/.bash_completion"]
     ),
 }
 _TAKE_VALUES = (
@@ -225,8 +189,11 @@ def _examples(lines: Sequence[str]) -> str:
 def _furnish(parser: Parser, name: str) -> Parser:
     command = COMMANDS[name]
     parser.description, parser.epilog = command.purpose, _examples(command.examples)
-    for add in (*command.arguments, _common):
+    for add in command.arguments:
         add(parser)
+    common = parser.add_argument_group("options for every command")
+    for add in _COMMON:
+        add(common)
     parser.set_defaults(command=name, module=command.module)
     return parser
 

@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self, TextIO
 
 from ckptbuild.cli.reply import Reply, printable, size_text, tally
@@ -82,3 +83,15 @@ class Display(Listener):
         failed = any(outcome.state == "failed" for outcome in outcomes)
         data = {"targets": [outcome.as_json() for outcome in outcomes]}
         return Reply(data, "" if self.args.quiet else tally(outcomes), int(failed))
+
+
+@contextmanager
+def noticing(args: argparse.Namespace) -> Iterator[list[str]]:
+    """Gather the notices of a command that builds no target, and print them at the end."""
+    progress = Progress()
+    try:
+        with progress.active():
+            yield progress.notices
+    finally:
+        for notice in progress.notices:
+            Display(args).note(notice)

@@ -22,31 +22,18 @@ def _add(parser: argparse.ArgumentParser, kind: str) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
     group = parser.add_argument_group("keys, as in a manifest")
     for key, rule in _keys(kind).items():
-        options: dict[str, Any] = {
-            "dest": f"key_{key}",
-            "help": rule["description"].replace("%", "%%"),
-            "choices": rule.get("enum"),
-        }
-        types = rule.get("type", "")
+        dest, types = f"key_{key}", rule.get("type", "")
+        options: dict[str, Any] = {"choices": rule["enum"]} if "enum" in rule else {"metavar": key.upper()}
         if types == "boolean":
-            options = {
-                "dest": options["dest"],
-                "help": options["help"],
-                "nargs": "?",
-                "const": "true",
-                "metavar": "false",
-            }
-            group.add_argument(
-                f"--no-{key}", dest=options["dest"], action="store_const", const="false", help=argparse.SUPPRESS
-            )
+            options = {"nargs": "?", "const": "true", "metavar": "false"}
+            group.add_argument(f"--no-{key}", dest=dest, action="store_const", const="false", help=argparse.SUPPRESS)
         elif types == "object":
             fields = ",".join(f"{field}=.." for field in rule.get("properties", ["REGEX"]))
             options |= {"action": "append", "metavar": fields}
         elif "array" in types:
             options |= {"action": "append", "metavar": "A,B,.." if types == "array" else key.upper()}
-        elif "enum" not in rule:
-            options["metavar"] = key.upper()
-        group.add_argument(f"--{key.replace('_', '-')}", **options)
+        help = rule["description"].replace("%", "%%")
+        group.add_argument(f"--{key.replace('_', '-')}", dest=dest, help=help, **options)
 
 
 def average(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,8 @@ def page() -> str:
 
 
 def _lines() -> Iterator[str]:
+    about = {name: method.__doc__ for name, method in methods.METHODS.items()}
+    about |= {one.name: one.about for one in formats.FORMATS}
     yield from (
         "# Reference",
         "",
@@ -22,9 +24,6 @@ def _lines() -> Iterator[str]:
         yield from ("", f"## {kind.section.title()}", "", kind.options.__doc__ or "", "")
         yield from ("| key | value | meaning |", "| --- | --- | --- |", *_rows(schema.keys(name)))
         if kind.choice:
-            about = {name: one.__doc__ for name, one in methods.METHODS.items()} | {
-                f.name: f.about for f in formats.FORMATS
-            }
             yield from ("", f"| `{kind.choice.key}` | what it gives |", "| --- | --- |")
             yield from (f"| `{value}` | {(about[value] or '').splitlines()[0]} |" for value in kind.choice.kinds)
 

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from ckptbuild.api.diff import Comparison, Difference, compare
-from ckptbuild.cli.notices import noticing
+from ckptbuild.cli.display import noticing
 from ckptbuild.cli.reply import Reply, table
 from ckptbuild.rules.base import listed
 from ckptbuild.tensors.distance import Distance

@@ -4,7 +4,7 @@ import argparse
 import shlex
 
 from ckptbuild.api import init
-from ckptbuild.cli.notices import noticing
+from ckptbuild.cli.display import noticing
 from ckptbuild.cli.reply import Reply
 from ckptbuild.manifest import load
 
