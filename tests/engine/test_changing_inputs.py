@@ -9,6 +9,8 @@ from conftest import Project
 from faults import assert_mean, content, copy_of, litter, save, traced, weights
 from safetensors.numpy import save as serialise
 
+pytestmark = pytest.mark.slow
+
 MANIFESTS = {
     "average": "sources: {run: run}\naverages: {out: {from: run, last: 2}}",
     "folder": "sources: {run: run}\nexports: {out: {from: run, format: tfjs}}",

@@ -15,6 +15,8 @@ import pytest
 from conftest import Project
 from faults import assert_durable, assert_mean, content, copy_of, litter, save, traced
 
+pytestmark = pytest.mark.slow
+
 
 class Scenario(NamedTuple):
     manifest: str

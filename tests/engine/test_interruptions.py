@@ -18,6 +18,8 @@ from faults import assert_mean, content, copy_of, litter, save
 
 from ckptbuild.storage import durable
 
+pytestmark = pytest.mark.slow
+
 MANIFEST = """
 sources: {run: run}
 averages: {mean: {from: run, last: 2}, all: {from: run, running: true}}

@@ -14,6 +14,8 @@ import pytest
 import yaml
 from safetensors.numpy import load, save_file
 
+pytestmark = pytest.mark.slow
+
 PLACES = 128
 # The last ones reach outputs that were made from each other, and a lock that lags behind an output.
 SEEDS = range(int(count)) if (count := os.environ.get("CKPTBUILD_TEST_SEEDS")) else [0, 1, 2, 7, 236, 274, 401, 445]

@@ -15,6 +15,8 @@ import pytest
 import yaml
 from safetensors.numpy import load_file, save_file
 
+pytestmark = pytest.mark.slow
+
 # {step} and {epoch} are what they say, {count} counts saves, and {n} is any of the three.
 STEMS = (
     *("step-{step}", "model_step{step}", "iter_{step}", "{step}steps", "global_step_{step}", "epoch_{epoch}"),
