@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 TESTS = Path(__file__).parent
+NODE_PATH = str(TESTS / "node_modules")
 HAS_TFJS = bool(shutil.which("node")) and (TESTS / "node_modules/@tensorflow/tfjs").exists()
 
 PREDICT = """

@@ -7,13 +7,18 @@ import venv
 
 import numpy as np
 import pytest
-from node import HAS_TFJS, predict_in_node
+from node import HAS_TFJS, NODE_PATH, predict_in_node
 
 tf = pytest.importorskip("tensorflow")
 pytestmark = pytest.mark.skipif(
     not (importlib.util.find_spec("tensorflowjs") and HAS_TFJS),
     reason="needs Node; then run scripts/setup-tfjs",
 )
+
+
+@pytest.fixture(autouse=True)
+def node_finds_tfjs(monkeypatch):
+    monkeypatch.setenv("NODE_PATH", NODE_PATH)
 
 
 def declare(project, keys=""):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from node import HAS_TFJS, load_in_node, predict_in_node
+from node import HAS_TFJS, NODE_PATH, load_in_node, predict_in_node
 from tensorflow_models import contents, mean, same
 
 ROOT = Path(__file__).parents[2]
@@ -112,7 +112,8 @@ def test_tf1_slim(project, trained):
     not (importlib.util.find_spec("tensorflowjs") and HAS_TFJS),
     reason="needs Node; then run scripts/setup-tfjs",
 )
-def test_gin_saved_model(project, trained):
+def test_gin_saved_model(project, trained, monkeypatch):
+    monkeypatch.setenv("NODE_PATH", NODE_PATH)
     create = trained("gin-saved-model")["create_model"]
     assert build(project)["web"]["details"]["prediction_error"] < 1e-4
     model = create()
