@@ -11,7 +11,9 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-_MOMENT = r"20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[-_T +][0-2]\d(?:[-_:]?[0-5]\d){1,2}(?:\+\d\d)?)?(?!\d)"
+_DAY = r"20\d\d[-_]?[01]\d[-_]?[0-3]\d"
+_TIME = r"[-_T +][0-2]\d(?:[-_:]?[0-5]\d){1,2}(?:\+\d\d)?(?![\da-z])"
+_MOMENT = rf"{_DAY}(?:{_TIME})?(?!\d)"
 _ROUND = r"\d{1,9}(?:\.\d{1,6})?[kKMB](?=steps|iter|[\W_]|$)|\d{1,3}(?:,\d{3})+(?!\d)"
 _UNITS = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
 _DECIMAL = r"(?:(?<=[-_=])-)?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]\d+|e\d(?![\da-f]))"
@@ -102,7 +104,10 @@ def _is_whole(text: str) -> bool:
 
 @lru_cache(maxsize=16)  # many targets may read one run
 def parse(*paths: str) -> list[Name]:
-    split = [_NUMBER.split(path) for path in paths]
+    # What follows a date is a time of day only if it can be one in each path: 1500 can, 2500 cannot.
+    timeless = re.search(rf"{_DAY}(?!{_TIME})[-_]\d", "\n".join(paths))
+    number = re.compile(_NUMBER.pattern.replace(_MOMENT, rf"{_DAY}(?!\d)"), re.ASCII) if timeless else _NUMBER
+    split = [number.split(path) for path in paths]
     templates = [(*pieces[::2], *map(_is_whole, pieces[1::2])) for pieces in split]
     peers: dict[object, list[list[str]]] = {}
     for template, pieces in zip(templates, split, strict=True):

@@ -175,3 +175,9 @@ def test_a_target_sees_what_a_command_before_it_added_to_a_run_that_was_already_
     project.manifest(manifest + more)
     project.build("-j", 1, "first", "train", "newest")
     assert value(project, "build/newest.safetensors") == 3
+
+
+@pytest.mark.parametrize("name", ["2024-05-17_{}steps", "20240517_{}", "2024-05-17-{:06}"])
+def test_a_step_after_a_date_is_no_time_of_day(project, name):
+    save_run(project, [1500, 2000, 2500, 3080], f"run/{name}.safetensors")
+    assert average(project, "run", "--last", 2) == 2790

@@ -192,7 +192,7 @@ class Layout:
         return True
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LAYOUT_SEEDS", "60"))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("LAYOUT_SEEDS", "60"))), 691, 1304, 2033, 2048}))
 def test_each_job_gives_the_answer_or_a_refusal_that_leads_to_it(project, seed):
     layout = Layout(project, seed)
     for job in JOBS:
