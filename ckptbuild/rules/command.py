@@ -10,7 +10,6 @@ from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule
 from ckptbuild.rules.needs import files_at, needs_of
 from ckptbuild.rules.options import CommandOptions
-from ckptbuild.rules.scripts import named_files
 from ckptbuild.rules.shell import Reference, Script
 from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.source import Source
@@ -38,6 +37,8 @@ class Invocation:
     """A target's command at this moment, with all that it reads."""
 
     def __init__(self, rule: Rule, context: Context, key: str) -> None:
+        from ckptbuild.rules.scripts import named_files  # slow to import, and most projects have no command
+
         self.rule, self.context, self.key, self.own = rule, context, key, rule.fields[key].script
         self.script: Script = rule.options.given[key]
         self.needs = needs_of(rule, context, [name for name in self.script.references() if name != self.own])
