@@ -1,6 +1,7 @@
 """A method and an export format each take one new module and one line, as the architecture page says."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,47 +12,25 @@ import tiny
 
 import ckptbuild
 
-METHOD = '''
-from ckptbuild.methods.base import Method
-from ckptbuild.options import option
-
-
-class Power(Method):
-    """Input i has the weight i to a power."""
-
-    power: float = option("The exponent.", 2, minimum=0)
-
-    def weights(self, count: int) -> list[float]:
-        return [float(place) ** self.power for place in range(1, count + 1)]
-'''
-FORMAT = '''
-"""The tensors' bytes, end to end."""
-
-from ckptbuild.options import Options
-from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.layout import FileLayout, Layout
-
-
-def layout(checkpoint: Checkpoint, options: Options) -> Layout:
-    return [FileLayout("", [item.tensor for item in checkpoint.items.values()])]
-'''
+PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8")
+BLOCK = r":\n\n```\w+\n((?s:.*?))```"
 
 
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):
-    package = shutil.copytree(Path(ckptbuild.__file__).parent, tmp_path_factory.mktemp("extended") / "ckptbuild")
-    (package / "methods/power.py").write_text(METHOD)
-    (package / "formats/raw.py").write_text(FORMAT)
-    for name, anchor, line in (
-        ("methods/__init__.py", '    "linear":', '    "power": "power.Power",'),
-        (
-            "formats/registry.py",
-            '    Format("unusable"',
-            '    Format("raw", "raw", (".raw",), export=(Flattening,), about="bytes"),',
-        ),
-    ):
-        (package / name).write_text((package / name).read_text().replace(anchor, f"{line}\n{anchor}"))
-    return package.parent
+    """A copy of the package, changed as the page tells."""
+    root = tmp_path_factory.mktemp("extended")
+    shutil.copytree(Path(ckptbuild.__file__).parent, root / "ckptbuild")
+    modules = re.findall(f"Create `(.+)`{BLOCK}", PAGE)
+    lines = re.findall(f"In `(.+)`, add this line above the one that has `(.+)`{BLOCK}", PAGE)
+    assert len(modules) == len(lines) == 2
+    for name, code in modules:
+        (root / name).write_text(code)
+    for name, mark, line in lines:
+        text = (root / name).read_text()
+        start = text.rindex("\n", 0, text.index(mark)) + 1
+        (root / name).write_text(text[:start] + line + text[start:])
+    return root
 
 
 @pytest.fixture
