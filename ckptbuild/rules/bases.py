@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ckptbuild import adapters
 from ckptbuild.engine.target import Context
 from ckptbuild.errors import Error, NoCheckpoints, TooFew, listing
 from ckptbuild.runs import series
@@ -22,7 +23,7 @@ def find(rule: "Streaming", context: Context, members: Sequence[Member]) -> list
         if name in rule.names:
             found = rule.members(context, name, "combined")
         else:
-            source = Source([_named_by_adapters(context, members)])
+            source = Source([_named_by_adapters(rule.root, context, members)])
             found = series.members(Finder(rule.root, context.memo), source, "combined")
     except TooFew as error:
         raise NoCheckpoints(f"'base': {error.problem}", "check 'base'") from None
@@ -34,7 +35,12 @@ def find(rule: "Streaming", context: Context, members: Sequence[Member]) -> list
     return [base._replace(run=base.run._replace(source=source))]
 
 
-def _named_by_adapters(context: Context, members: Sequence[Member]) -> str:
+def _named_by_adapters(root: str, context: Context, members: Sequence[Member]) -> str:
     """The path or URL for `base: auto`."""
-    # ADAPTERS: return adapters.base_named_by(member.entry), through context.memo so that a no-op loads no tensor code.
-    raise Error("'base: auto' needs an adapter whose config names its base", "name the base")
+    own = [member.entry for member in members if (member.entry / "adapter_config.json").is_file()]
+    if not (named := {adapters.base_named_by(entry, root, context.memo): entry for entry in own}):
+        raise Error("'base: auto' needs an adapter whose config names its base", "name the base")
+    if len(named) > 1:
+        those = listing(map(str, named.values()))
+        raise Error(f"'base: auto' finds different base models in {those}", "leave one out, or name the base")
+    return next(iter(named))

@@ -58,6 +58,9 @@ class StreamingOptions(TargetOptions, Selection):
         reads=12,
         minLength=1,
     )
+    unrelated: Literal["error", "allow"] = option(
+        "What to do with inputs that share no initial weights, or an adapter of another base model.", "error"
+    )
     nonfinite: Literal["error", "allow"] = option(
         "What a NaN in a weight does, or an infinity that the inputs do not all share.", "error"
     )
@@ -72,9 +75,6 @@ class AverageOptions(StreamingOptions, Weights):
     )
     copy: Texts = option(
         "Regexes for weights to take from the newest input, such as BatchNorm statistics.", (), reads=0, format="regex"
-    )
-    unrelated: Literal["error", "allow"] = option(
-        "What to do with inputs of different runs that share no initial weights or base model.", "error"
     )
     device: str = option(
         "Where to compute: cpu, cuda, cuda:N or auto. The bytes are the same.",

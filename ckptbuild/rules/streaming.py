@@ -70,6 +70,11 @@ class Streaming(Rule):
         for member in members:
             member.save.facts()
         checkpoints = [member.save.open() for member in members]
+        if self.options.base and self.options.unrelated != "allow":
+            from ckptbuild.adapters import identity
+
+            for member, checkpoint in zip(members[1:], checkpoints[1:], strict=True):
+                identity.check(self.root, members[0].entry, checkpoints[0], member.entry, checkpoint)
         if context.settings.scheduler:
             from ckptbuild.rules.actions import cluster
 

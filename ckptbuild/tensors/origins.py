@@ -73,6 +73,14 @@ def check_base(terms: _Matrices, labels: Sequence[str]) -> None:
     _check_matrices(matrices, [*labels[1:], labels[0]])
 
 
+def are_equal(first: Checkpoint, second: Checkpoint) -> bool | None:
+    """Whether a sample of the matrices that they share is equal, but for rounding. None if they share none."""
+    ours, theirs = ({i.name: i.tensor for i in c.weights().values() if _is_matrix(i.tensor)} for c in (first, second))
+    shared = {name: [own, theirs[name]] for name, own in ours.items() if name in theirs}
+    (likeness,) = _compare({name: pair for name, pair in shared.items() if pair[0].shape == pair[1].shape}, [(0, 1)])
+    return not likeness.correlations if likeness.correlations or likeness.frozen else None
+
+
 def _is_matrix(tensor: Tensor) -> bool:
     """Unlike a bias or a norm's scale, in however many dimensions."""
     return tensor.dtype.kind == "float" and tensor.count > 0 and sum(size > 1 for size in tensor.shape) > 1

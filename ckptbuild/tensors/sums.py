@@ -19,7 +19,7 @@ from ckptbuild.tensors.views import View
 _VARIANCE = re.compile(r"running_var|moving_variance|batch_?normalization[^/]*/vars/3$")
 _GROUP = 8  # inputs held at once. Further ones are added to a float64 subtotal, which changes no bit.
 # Processors differ in the NaN that they make, so every computed one becomes this.
-_NAN = {FLOAT64: 0x7FF8 << 48, FLOAT32: 0x7FC0 << 16, FLOAT16: 0x7E00, BFLOAT16: 0x7FC0}
+NAN = {FLOAT64: 0x7FF8 << 48, FLOAT32: 0x7FC0 << 16, FLOAT16: 0x7E00, BFLOAT16: 0x7FC0}
 
 
 def weighted_sum(elements: list[Value], scalars: list[Value], dtype: DType, subtracts: bool) -> tuple[Value, Value]:
@@ -109,8 +109,8 @@ class Sum(Tensor):
         if kind != dtype:
             kept = scratch.take(len(out))
             kernels.backend(formula.device)((weighted_sum, (kind,), (dtype, False)), [newest], [1, 1], [kept], scratch)
-            bits(kept, dtype)[np.isnan(values(kept, dtype))] = _NAN[dtype]
-        bits(out, dtype)[np.isnan(values(out, dtype))] = _NAN[dtype]
+            bits(kept, dtype)[np.isnan(values(kept, dtype))] = NAN[dtype]
+        bits(out, dtype)[np.isnan(values(out, dtype))] = NAN[dtype]
         np.copyto(bits(out, dtype), bits(kept, dtype), where=same)
 
         result, label = values(out, dtype), formula.labels[-1]
@@ -169,7 +169,9 @@ def carry(label: str, items: Mapping[str, Item], dtype: DType | None, *, allow_n
     casts = Casts(label, {items[key].name for key in checked})
     tensors = {key: casts.to(item.name, item.tensor, item.dtype_under(dtype)) for key, item in items.items()}
     copied = {
-        tensor: items[key].name for key, tensor in tensors.items() if key in checked and tensor is items[key].tensor
+        tensor: items[key].name
+        for key, tensor in tensors.items()
+        if key in checked and tensor is items[key].tensor and not tensor.refuses_nans
     }
     check = nans.NanCheck(label, copied)
     return {

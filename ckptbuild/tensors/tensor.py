@@ -34,6 +34,7 @@ class Tensor(ABC):
     """Names that hold the same object are tied."""
 
     __slots__ = ("count", "dtype", "inputs", "shape")
+    refuses_nans = False  # whether it looks for them as it computes, so that a copy need not be scanned
 
     def __init__(self, dtype: DType, shape: Shape, inputs: Sequence["Tensor"] = ()) -> None:
         self.dtype = dtype

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptbuild import formats
+from ckptbuild.adapters import join, vocabulary
+from ckptbuild.adapters.updates import unrounded
 from ckptbuild.errors import Error
 from ckptbuild.formats import parts
 from ckptbuild.formats.description import Flattening
-from ckptbuild.formats.huggingface import configs, lora
+from ckptbuild.formats.huggingface import configs
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.methods import Method
 from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_keys, with_units
@@ -70,7 +72,7 @@ class Averaging(Work):
             configs.refuse_other_bases(inputs)
         configs.notice_differences(inputs)
         for part in parts.components(inputs[-1]):
-            if not self.one_run and lora.is_factored(part.checkpoint):
+            if not self.one_run and join.is_factored(part.checkpoint):
                 raise Error(
                     inputs[-1].label,
                     f"'{part.place}' is an adapter, and those of different runs are joined, not averaged",
@@ -107,12 +109,14 @@ class Averaging(Work):
 
     def merged(self, base: Checkpoint, *given: Checkpoint) -> Checkpoint:
         """The base, with the inputs' combined weights in place of its own."""
-        base, *inputs = self.keyed([base, *(self.on_base(base, checkpoint) for checkpoint in given)])
+        full = [self.on_base(base, checkpoint) for checkpoint in given]
+        base, *inputs = self.keyed([vocabulary.untied_like(base, full), *full])
         policy, labels = self.policy, [checkpoint.label for checkpoint in (base, *given)]
         for checkpoint in (base, *inputs):
             placeholders.refuse(checkpoint.label, checkpoint.weights().values())
         notice_unmatched("copy", policy.copy, [*average.spellings(base), *average.spellings(inputs[-1])])
         template, terms = bases.match(base, inputs, policy)
+        terms = {name: [*map(unrounded, tensors)] for name, tensors in terms.items()}
         if self.options.unrelated != "allow":
             origins.check_base(terms, labels)
         weights = self.method.weights(len(inputs))

@@ -1,6 +1,6 @@
 """An export: the weights alone, under flat names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptbuild import formats, progress
@@ -69,7 +69,7 @@ class Exporting(Work):
             raise Error(label, f"{fact}{those}", "")
         return chosen
 
-    def _check(self, label: str, offered: Mapping[str, Item], chosen: Mapping[str, Item]) -> None:
+    def _check(self, label: str, offered: Mapping[str, Item], chosen: Mapping[str, Item], given: Iterable[str]) -> None:
         placeholders.refuse(label, chosen.values())
         for item in chosen.values():
             if item.packed:
@@ -85,6 +85,7 @@ class Exporting(Work):
             progress.notice(f"left out, though other parts of their quantised weights are kept: {listing(parted)}")
         every = [name for item in offered.values() for name in (item.name, item.alias)]
         kept = [item.name for item in chosen.values()]
+        kept += (key.removeprefix("base_model.model.") for key in given)  # 'rename' may place an adapter's tensors
         for key, patterns, among in (
             ("include", self.options.include, every),
             ("exclude", self.options.exclude, every),
@@ -113,7 +114,7 @@ class Exporting(Work):
         keys = self.keys[0] if not self.based or names.groups(checkpoint) != [""] else []  # a bare base has no key
         options, offered = self.options, self._offered(checkpoint, keys)
         chosen = self._chosen(checkpoint.label, offered)
-        self._check(checkpoint.label, offered, chosen)
+        self._check(checkpoint.label, offered, chosen, checkpoints[-1].items if self.based else ())
         items = {
             key: item._replace(name=names.renamed(item.name, options.rename))
             for key, item in self._carried(checkpoint.label, chosen).items()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptbuild import progress
+from ckptbuild.adapters import join, peft
 from ckptbuild.errors import Error
-from ckptbuild.formats.huggingface import lora
 from ckptbuild.rules.actions.averaging import Averaging
 from ckptbuild.tensors import average
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -15,11 +15,11 @@ from ckptbuild.tensors.sums import Formula
 @dataclass(frozen=True)
 class Joining(Averaging):
     def check_origins(self, inputs: Sequence[Checkpoint]) -> None:
-        lora.refuse_variants(inputs)
+        join.refuse_variants(inputs)
 
     def combined(self, inputs: Sequence[Checkpoint], formula: Formula) -> Checkpoint:
-        policy = replace(self.policy, copy=[*self.policy.copy, lora.FACTOR.pattern + "$"])
-        joined = lora.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
+        policy = replace(self.policy, copy=[*self.policy.copy, peft.FACTOR.pattern + "$"])
+        joined = join.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
         if self.format.name != joined.format:
             raise Error("adapters from different runs are joined under a new config", "give 'output' a folder's name")
         progress.notice("these adapters are from different runs, so they are joined exactly, at the sum of their ranks")
@@ -27,4 +27,4 @@ class Joining(Averaging):
 
 
 def is_needed(newest: Checkpoint) -> bool:
-    return lora.is_factored(newest)
+    return join.is_factored(newest)

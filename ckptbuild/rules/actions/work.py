@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptbuild import adapters
 from ckptbuild.formats.description import Format
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.tensors import layout, pipeline
 from ckptbuild.tensors.checkpoint import Checkpoint
+from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
 from ckptbuild.tensors.tensor import Tensor
 
@@ -27,8 +29,11 @@ class Work(ABC):
 
     def on_base(self, base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         """The full model that an input stands for. Each input passes through here when there is a base."""
-        # ADAPTERS: return adapters.folded(base, checkpoint) if adapters.is_adapter(checkpoint) else checkpoint
-        return checkpoint
+        if not adapters.is_adapter(checkpoint):
+            return checkpoint
+        given = self.options.given
+        dtype, allow = DTYPES.get(given.get("dtype", "")), given.get("nonfinite") == "allow"
+        return adapters.folded(base, checkpoint, dtype, rename=given.get("rename"), allow_nonfinite=allow)
 
     @abstractmethod
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:

@@ -19,11 +19,11 @@ _I64, _DOUBLE = ir.IntType(64), ir.DoubleType()
 _FLOATS = {FLOAT64: _DOUBLE, FLOAT32: ir.FloatType(), FLOAT16: ir.HalfType()}  # bfloat16 is held as its bits
 _ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}
 
-_compiling = threading.Lock()
+compiling = threading.Lock()
 
 
 def run(variant: Variant, blocks: Blocks, scalars: Numbers, outs: Blocks, _: object) -> Numbers:
-    with _compiling:
+    with compiling:
         function = _compile(variant, len(scalars), len(outs))
     reductions: ctypes.Array[ctypes.c_double] = function.reductions()
     addresses = map(ctypes.addressof, map(ctypes.c_char.from_buffer, (*blocks, *outs)))
@@ -38,26 +38,32 @@ def _compile(variant: Variant, scalars: int, outs: int) -> Any:
     build = ir.IRBuilder(ir.Function(ir.Module(), signature, "kernel").append_basic_block())
     count = build.function.args[0]
     bulk = build.and_(count, _I64(-_LANES))
-    _Loop(build, _LANES).emit(variant, outs, _I64(0), bulk)
-    reductions = _Loop(build, 1).emit(variant, outs, bulk, count)
+    Loop(build, _LANES).emit(variant, outs, _I64(0), bulk)
+    reductions = Loop(build, 1).emit(variant, outs, bulk, count)
     build.ret_void()
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * pointers, *[ctypes.c_double] * scalars)
+    function = machine_code(build.module, prototype)
+    function.reductions = ctypes.c_double * reductions
+    return function
 
+
+def machine_code(module: Any, prototype: Any) -> Any:
+    """The module's function `kernel`, compiled for this processor. Hold `compiling` to call this."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features, text = binding.get_host_cpu_features(), str(build.module)
+    features, text = binding.get_host_cpu_features(), str(module)
     if "x half>" in text and not features.get("f16c", True):
         raise Error("float16 needs a processor with F16C instructions", "in a virtual machine, expose the host's")
     target = binding.Target.from_default_triple()
     machine = target.create_target_machine(cpu=binding.get_host_cpu_name(), features=features.flatten(), jit=True)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(text), machine)
     engine.finalize_object()
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * pointers, *[ctypes.c_double] * scalars)
     function: Any = prototype(engine.get_function_address("kernel"))
-    function.engine, function.reductions = engine, ctypes.c_double * reductions  # the engine owns the machine code
+    function.engine = engine  # which owns the machine code
     return function
 
 
-class _Loop:
+class Loop:
     """Emits a kernel over a range of elements, `lanes` at a time."""
 
     def __init__(self, build: Any, lanes: int) -> None:

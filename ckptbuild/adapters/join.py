@@ -2,10 +2,6 @@
 
 An adapter's update is `scale * B @ A`. The mean of such products is not the product of the means, so the factors are
 set side by side instead: the rank is the sum of the ranks, and each B carries its input's weight.
-
-With `target_parameters`, PEFT wraps a module once for each of its adapted parameters, the first innermost
-(`experts.base_layer`, then `experts`). Rank and alpha go by the parameter's name, which the tensors' names lack.
-A stack of experts has stacked factors, stored as matrices: A is [experts, rank, in] and B is [out, rank, experts].
 """
 
 import math
@@ -13,33 +9,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
-from typing import Any, NamedTuple
 
-from ckptbuild.errors import BadFile, Error, listing
+from ckptbuild.adapters import peft
+from ckptbuild.errors import Error, listing
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, as_file, is_adapter, parsed
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.sums import Formula, Sum
 from ckptbuild.tensors.tensor import Shape, Tensor
 from ckptbuild.tensors.views import View, row_major
 
-FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.*)\.lora_(?:embedding_)?(?P<side>[AB])(\.weight)?")
-
 # Kinds of adapter that store no product, so that their tensors can be averaged as any weights are.
 _UNFACTORED = ("IA3", "LN_TUNING", "PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CPT", "TRAINABLE_TOKENS")
-# With these, the update is more than `scale * B @ A`.
-_VARIANTS = ("use_dora", "lora_bias", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config")
-# Others, such as PiSSA, change the base model as they are loaded, by an amount that depends on the rank.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # These say where an update applies, which the tensors' names do not show.
 _PLACES = ("alora_invocation_tokens", "layer_replication", "trainable_token_indices")
-# The order in which the experts of transformers' models declare their parameters.
-_DECLARED = ("gate_up_proj", "up_proj", "down_proj")
-_MOST_ORDERS = 720  # of one module's parameters, that are tried
-
-
-class _Setting(NamedTuple):
-    rank: int
-    scale: float  # what PEFT multiplies the product by
 
 
 def is_factored(checkpoint: Checkpoint) -> bool:
@@ -53,21 +35,21 @@ def join(inputs: Sequence[Checkpoint], average: Checkpoint, formula: Formula) ->
     for checkpoint, config in zip(inputs, configs, strict=True):
         if odd := checkpoint.items.keys() ^ average.items.keys():
             raise Error(checkpoint.label, f"'{min(odd)}' is not in every adapter", "they must adapt the same modules")
-        if _parameters(config) != _parameters(configs[-1]):
+        if peft.parameters(config) != peft.parameters(configs[-1]):
             raise Error(
                 checkpoint.label, f"its 'target_parameters' are not those of {average.label}", "leave one of them out"
             )
         if key := next((key for key in _PLACES if config.get(key) != configs[-1].get(key)), None):
             raise Error(checkpoint.label, f"its '{key}' is not that of {average.label}", "leave one of them out")
     owners: dict[str, list[str]] = {}
-    for factor in filter(None, map(FACTOR.fullmatch, average.items)):
+    for factor in filter(None, map(peft.FACTOR.fullmatch, average.items)):
         owners.setdefault(factor["module"].replace(".base_layer", ""), []).append(factor.string)
     try:
-        targets = {owner: _targets(owner, keys, configs[-1]) for owner, keys in owners.items()}
+        targets = {owner: peft.targets_of(owner, keys, configs[-1]) for owner, keys in owners.items()}
     except (TypeError, re.error) as error:
-        raise _misfit(inputs[-1], str(error)) from error
+        raise peft.misfit(inputs[-1], str(error)) from error
     settings = [
-        {name: _setting(checkpoint, config, name) for own in targets.values() for name in own}
+        {name: peft.setting(checkpoint, config, name) for own in targets.values() for name in own}
         for checkpoint, config in zip(inputs, configs, strict=True)
     ]
     ranks = {name: sum(own[name].rank for own in settings) for name in settings[-1]}
@@ -117,103 +99,48 @@ def _axis(key: str) -> int:
     return int(key.removesuffix(".weight").endswith("B"))
 
 
-def _depth(key: str) -> int:
-    """How many of its module's wrappers lie around this factor's."""
-    return len(re.findall(r"\.base_layer(?=(?:\.base_layer)*\.lora_)", key))
-
-
 def refuse_variants(inputs: Sequence[Checkpoint]) -> None:
     for checkpoint in inputs:
         config = parsed(checkpoint.files, ADAPTER_CONFIG)
-        unusual = [key for key in _VARIANTS if config.get(key)]
-        unusual += ["peft_type"] * (config.get("peft_type") != "LORA")
-        unusual += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
-        if unusual:
-            fact = f"its '{unusual[0]}' is {config.get(unusual[0])}" if config else f"it has no {ADAPTER_CONFIG}"
+        for key in peft.unusual_keys(config):
             raise Error(
                 checkpoint.label,
-                f"{fact}, and only plain LoRA adapters from different runs can be joined",
-                "merge each into its base model, and average those",
+                f"{peft.stated(config, key)}, and only plain LoRA adapters from different runs can be joined",
+                "merge each into its base model with 'base', and average those",
             )
-
-
-def _parameters(config: dict[str, Any]) -> set[str]:
-    targets = config.get("target_parameters")
-    return set(map(str, targets)) if isinstance(targets, list) else set()
-
-
-def _targets(owner: str, keys: Sequence[str], config: dict[str, Any]) -> list[str]:
-    """What a module's factors may adapt, as the config's patterns see it: some of its parameters, or itself."""
-
-    def names_it(suffix: object) -> bool:
-        return f".{owner}".endswith(f".{suffix}")
-
-    parameters = [target.rpartition(".") for target in _parameters(config)]
-    own = {f"{owner}.{name}" for module, _, name in parameters if module and names_it(module)}
-    modules = config.get("target_modules") or ()
-    if len(own) <= max(map(_depth, keys)) and parameters:
-        whole = re.fullmatch(modules, owner) if isinstance(modules, str) else any(map(names_it, modules))
-        own |= {f"{owner}.{name}" for module, _, name in parameters if not module and not whole}
-    return sorted(own) or [owner]
-
-
-def _setting(checkpoint: Checkpoint, config: dict[str, Any], target: str) -> _Setting:
-    def find(name: str, patterns: str) -> float:
-        fits = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", target))
-        return float(next(fits, config.get(name, 8)))
-
-    try:
-        rank, alpha = find("r", "rank_pattern"), find("lora_alpha", "alpha_pattern")
-        if rank < 1 or rank != int(rank) or not math.isfinite(alpha):
-            raise ValueError(f"rank {rank:g} and alpha {alpha:g}, for '{target}'")
-        return _Setting(int(rank), alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
-    except (ValueError, TypeError, AttributeError, ArithmeticError, re.error) as error:
-        raise _misfit(checkpoint, str(error)) from error
-
-
-def _misfit(checkpoint: Checkpoint, detail: str) -> BadFile:
-    return BadFile(
-        f"{checkpoint.label}/{ADAPTER_CONFIG}: it does not describe plain factors ({detail})",
-        "restore it from a copy, or merge the adapter into its base model first",
-    )
 
 
 def _identify(
     inputs: Sequence[Checkpoint],
     keys: Sequence[str],
     targets: Sequence[str],
-    settings: Sequence[dict[str, _Setting]],
+    settings: Sequence[dict[str, peft.Setting]],
     weights: dict[str, tuple[float, ...]],
     *,
     stacked: bool,
 ) -> dict[str, tuple[int, str]]:
     """For each factor of one module, its number of experts and its target. Orders that fit must give one result."""
-    wrappers = 1 + max(map(_depth, keys))
-    orders = list(permutations(targets, wrappers)) if math.perm(len(targets), wrappers) <= _MOST_ORDERS else []
+    wrappers = 1 + max(map(peft.depth, keys))
+    orders = list(permutations(targets, wrappers)) if math.perm(len(targets), wrappers) <= peft.MOST_ORDERS else []
     counts = {order: set[float]() for order in orders}  # of experts; a module's parameters all have as many
     for checkpoint, own in zip(inputs, settings, strict=True):
         sizes = {key: (*checkpoint.items[key].tensor.shape, 0, 0)[_axis(key)] for key in keys}
-        counts = {o: seen | {sizes[key] / own[o[_depth(key)]].rank for key in keys} for o, seen in counts.items()}
+        counts = {o: seen | {sizes[key] / own[o[peft.depth(key)]].rank for key in keys} for o, seen in counts.items()}
         counts = {o: seen for o, seen in counts.items() if seen == {max(1, int(max(seen))) if stacked else 1}}
         if not counts:
             shape = list(checkpoint.items[keys[0]].tensor.shape)
-            raise _misfit(checkpoint, f"rank {own[targets[0]].rank}, for '{keys[0]}' of shape {shape}")
+            raise peft.misfit(checkpoint, f"rank {own[targets[0]].rank}, for '{keys[0]}' of shape {shape}")
     fitting = {order: int(min(seen)) for order, seen in counts.items()}
-    declared = {order: experts for order, experts in fitting.items() if _is_declared(order[::-1])}
+    declared = {order: experts for order, experts in fitting.items() if peft.is_declared(order[::-1])}
     for choice in (fitting, declared):
         if len({(experts, *(weights[target] for target in order)) for order, experts in choice.items()}) == 1:
             order, experts = min(choice.items())
-            return {key: (experts, order[_depth(key)]) for key in keys}
+            return {key: (experts, order[peft.depth(key)]) for key in keys}
     raise Error(
         inputs[-1].label,
         f"nothing says which of {listing(targets)} '{keys[0]}' adapts, and the adapters scale them differently",
         "merge each into its base model, and average those",
     )
-
-
-def _is_declared(targets: Sequence[str]) -> bool:
-    names = [target.rpartition(".")[2] for target in targets]
-    return names == [name for name in _DECLARED if name in names]
 
 
 def _side_by_side(name: str, parts: Sequence[Sum], axis: int, experts: int) -> Tensor:
