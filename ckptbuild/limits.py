@@ -12,6 +12,7 @@ UNBACKED_BYTES = 1 << 30  # that tensors may have however few are stored, as tho
 SIDE_BYTES = 256 << 20  # one file or folder beside a model; a larger one is left out, with a notice
 SIDE_FILES = 1_000  # names in such a folder
 SHARDS = 100_000  # files of one TF.js export
+RANKS = 100_000  # that saved one checkpoint; their shares of all its tensors count towards NODES
 SCALARS = 5_000_000  # in one TensorBoard event file
 METRIC_NAME = 1000  # characters of a tag, or of a dotted name in JSON Lines
 MANIFEST_BYTES = 16 << 20

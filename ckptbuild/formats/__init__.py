@@ -82,6 +82,13 @@ def checkpoint_format(entry: Entry) -> str:
     return "" if name == "unusable" and not is_pointer(entry) else name
 
 
+def is_listed_shard(entry: Entry) -> bool:
+    """Whether a file is part of a checkpoint that goes by the name of an index beside it."""
+    from ckptbuild.formats.keras import shards
+
+    return shards.index_of(entry) is not None
+
+
 def read(entry: Entry) -> "Checkpoint":
     """Open a checkpoint of any format. A folder that no format recognises is taken for the parts of one."""
     name = identify(entry) or ("parts" if entry.is_folder() else "unusable")

@@ -83,6 +83,7 @@ class _FolderContents:
 
     def gather(self, folder: Entry, prefix: str) -> None:
         every = [name for name in folder.names() if not side_files.is_clutter(name) or _is_model(folder / name)]
+        every = [name for name in every if not formats.is_listed_shard(folder / name)]
         candidates = _listed(folder) or every
         kinds = {name: _kind(folder / name) for name in candidates}
         # As in a Hugging Face folder, the state of that trainer stays behind.
@@ -122,13 +123,19 @@ class _FolderContents:
                 if any(item.tensor.dtype.floating for item in checkpoint.items.values()):
                     self.notices.append(f"{place} holds no weights, so it is carried along unchanged")
                 return place
+        if entry.is_file() and place.endswith(".json"):  # an index, whose shards are written as one file
+            place = place.removesuffix(".json") + posixpath.splitext(checkpoint.suffix)[1]
         self.found[place] = checkpoint, entry.is_folder()
         limits.check(sum(len(found.items) for found, _ in self.found.values()), limits.TENSORS, "tensors")
         return place
 
 
 def _kind(entry: Entry) -> str:
-    return "" if side_files.CONVERTED.fullmatch(entry.name) or not entry.exists() else formats.checkpoint_format(entry)
+    """transformers and diffusers put `flax_model` in the name of a model's Flax copy."""
+    converted = side_files.CONVERTED.fullmatch(entry.name)
+    if converted and ("flax_model" in entry.name or not entry.name.endswith(_SUFFIXES)):
+        return ""
+    return formats.checkpoint_format(entry) if entry.exists() else ""
 
 
 def _is_model(entry: Entry) -> bool:

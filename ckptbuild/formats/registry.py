@@ -45,6 +45,8 @@ FORMATS = [
     ),
     Format("parts", "parts"),
     Format("huggingface", "huggingface", holds_files=True, separate_files=True, structured=True),
+    Format("deepspeed", "deepspeed", averaged_as="safetensors"),
+    Format("dtensor", "dtensor", averaged_as="safetensors"),
     Format(
         "tf_checkpoint",
         "tensorflow",
@@ -78,5 +80,6 @@ FORMATS = [
     Format("orbax", "orbax", averaged_as="safetensors"),
     Format("torch_distributed", "distributed", averaged_as="safetensors"),
     Format("running_sum", "running_sum", averaged_as="safetensors"),
+    Format("flax", "flax", own_suffixes=(".msgpack",)),
     Format("unusable", "unusable"),
 ]

@@ -30,7 +30,7 @@ _LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"  # in a protocol buffer
 _UNPACK = "unpack it, and name the checkpoint inside"
 _ORIGINAL = "use the checkpoint that it was made from"
 _AS_NPZ = "save its arrays with numpy.savez(new_path, **arrays)"
-KERAS_SHARDS = "load the model with Keras, and save it again with max_shard_size=None"
+NAME_FOLDER = "name the folder that holds every rank's files"
 
 # fmt: off
 _KINDS = (
@@ -38,7 +38,7 @@ _KINDS = (
     _Unread("a torch.export (.pt2) archive", "save torch.export.load(path).state_dict with torch.save",
           _PT2 + b"|" + _MEMBER + rb"serialized_exported_program"),
     _Unread("one rank's shard of a DeepSpeed ZeRO checkpoint",
-          "join the shards with the zero_to_fp32.py in the run's folder, and name its output", _ZERO),
+          NAME_FOLDER, _ZERO),
     _Unread("a Stable-Baselines3 model", "unzip it, and name its policy.pth", _ZIP, rb"_stable_baselines3_version"),
     _Unread("a zip archive", _UNPACK, _ZIP),
     _Unread("a NeMo archive", "unpack it with 'tar xf', and name its model_weights.ckpt",
@@ -57,10 +57,7 @@ _KINDS = (
     _Unread("a zlib stream, such as a compressed joblib file", f"load it with joblib.load, and {_AS_NPZ}",
           rb"x[\x01^\x9c\xda].{0,16}[\x80-\xff]"),
     _Unread("a NumPy .npy file", f"load it with numpy.load, and {_AS_NPZ}", rb"\x93NUMPY"),
-    _Unread("a Flax msgpack file", "load it with flax.serialization.msgpack_restore, and save it with Orbax",
-          rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9].*(\x01\x93[\x90-\x9f]|__msgpack_chunked_array__)"),
     _Unread("an MXNet parameter file", f"load it with mxnet.nd.load, and {_AS_NPZ}", rb"\x12\x01\0{14}"),
-    _Unread("the index of sharded Keras weights", KERAS_SHARDS, rb'\{.*"weight_map": *\{\s*"[^"]*vars": *[\["]'),
     _Unread("a GGUF file", f"{_ORIGINAL}, or load it with transformers' gguf_file= and call save_pretrained",
           rb"GGUF[\0-\x09]"),
     _Unread("a TensorFlow Lite model", _ORIGINAL, rb"....TFL3"),
@@ -113,7 +110,7 @@ def read(entry: Entry) -> NoReturn:
     sample = b"\0".join((entry.name.encode(errors="replace"), start, file.read(file.size - size, size)))
     for kind in _starting_as(start[:HEAD]):
         if re.search(kind.mark, sample):
-            unread = "" if kind.start == _POINTER else ", which ckptbuild does not read"
+            unread = "" if kind.start in (_POINTER, _ZERO) else ", which ckptbuild does not read"
             raise BadFile(entry, f"{kind.name}{unread}", kind.remedy)
     look = next(look for pattern, look in _LOOKS if re.match(pattern, start))
     raise BadFile(entry, f"not a checkpoint: {look}", "")

@@ -122,8 +122,18 @@ class _ZipMember(Stored):
         start, headers = self.info.header_offset, _LOCAL.size + len(self.name) + 2 * _ALIGNMENT
         self.file.expect(start, min(headers + self.info.compress_size, self.file.size - start))
 
-    def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+    def expect_run(self, start: int, stop: int) -> None:
+        if start == 0 and stop == self.count:
+            self.expect()
+        elif self.seekable:
+            self.locate()
+            super().expect_run(start, stop)
+
+    def locate(self) -> None:
         self.offset = self.offset or self.archive.data_offset(self.info) + self.skip
+
+    def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        self.locate()
         return super().fetch(start, stop, scratch)
 
 

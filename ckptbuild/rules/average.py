@@ -20,7 +20,7 @@ from ckptbuild.storage.entries import Entry
 if TYPE_CHECKING:
     from ckptbuild.rules.actions.averaging import Averaging
 
-_FOREIGN = (".onnx", ".gguf", ".tflite", ".pb", ".msgpack")
+_FOREIGN = (".onnx", ".gguf", ".tflite", ".pb", ".weights.json")
 
 
 class Average(Streaming):

@@ -247,6 +247,8 @@ def _kind(entry: Entry) -> str:
 
     if not (name := formats.checkpoint_format(entry)):
         return _UNUSABLE if formats.identify(entry) else ""
+    if formats.is_listed_shard(entry):
+        return _UNUSABLE
     if entry.is_file() and huggingface.is_shard(entry.name):
         return _SHARD
     return (

@@ -17,5 +17,5 @@ def refuse(label: str, items: Iterable[Item]) -> None:
             label,
             f"{len(empty)} of its {len(weights)} weights are empty ({listing(item.name for item in empty)}), as "
             "DeepSpeed ZeRO-3 leaves them",
-            "gather the values with zero_to_fp32.py, or save the model whole",
+            "name the global_step folder that holds its shards, or save the model whole",
         )

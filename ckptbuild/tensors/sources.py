@@ -73,9 +73,15 @@ class FileTensor(Hashed):
     def expect(self) -> None:
         """Tell the file what is about to be read."""
 
-    def finish(self, digest: bytes, checksum: int) -> None:
+    def expect_run(self, start: int, stop: int) -> None:
+        """As `expect`, for some of its elements."""
+
+    def verify(self, checksum: int) -> None:
         if self.crc and checksum != self.stored:
             raise BadFile(self.file.label, f"'{self.name}' fails its stored checksum", "restore the file from a copy")
+
+    def finish(self, digest: bytes, checksum: int) -> None:
+        self.verify(checksum)
         super().finish(digest, checksum)
 
     def settings(self) -> object:
@@ -109,6 +115,9 @@ class Stored(FileTensor):
 
     def expect(self) -> None:
         self.file.expect(self.offset, self.nbytes)
+
+    def expect_run(self, start: int, stop: int) -> None:
+        self.file.expect(self.offset + start * self.dtype.size, (stop - start) * self.dtype.size)
 
     def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         offset = self.offset + start * self.dtype.size

@@ -72,12 +72,6 @@ def write_gguf(path):
     writer.close()
 
 
-def write_flax(path):
-    import flax
-
-    path.write_bytes(flax.serialization.to_bytes({"step": 3, "params": WEIGHTS}))
-
-
 def write_tflite(path):
     import tensorflow as tf
 
@@ -117,7 +111,6 @@ KNOWN = [
     ("MXNet", holding(struct.pack("<QQQ", 0x112, 0, 1))),
     ("Core ML", holding(b"\x08\x01\x12\x1c\n\x0c\n\x01x\x1a\x07*\x05\n\x01\x02\x10\x01R\x0c\n\x01y")),
     ("Core ML", write_package),
-    ("Flax msgpack", write_flax),
     ("GGUF", write_gguf),
     ("ONNX", write_onnx),
     ("ONNX", lambda path: write_onnx(path, producer_name="pytorch")),
@@ -167,18 +160,6 @@ def test_such_files_travel_with_a_model(project):
 def test_a_zip_of_a_folder_is_no_damaged_pytorch_file(project):
     zipped("code/data/train.csv", "code/main.py")(project / "code.zip")
     assert "unpack it" in refusal(project, "code.zip")
-
-
-def test_sharded_keras_weights_are_refused_whichever_file_is_named(project):
-    import keras
-
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3), keras.layers.Dense(2)])
-    model.save_weights(project.path("sharded/m.weights.json"), max_shard_size=30 / 2**30)
-    for name in ("sharded", "sharded/m.weights.json", "sharded/m_00000.weights.h5"):
-        assert "sharded Keras weights" in refusal(project, name)
-    model.save_weights(project / "epoch_00001.weights.h5")
-    project.run("export", "epoch_00001.weights.h5", "-o", "whole.npz")
-    assert len(np.load(project / "whole.npz")) == len(model.weights)
 
 
 @pytest.mark.parametrize(

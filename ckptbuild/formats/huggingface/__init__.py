@@ -118,7 +118,7 @@ def read(entry: Entry) -> Checkpoint:
     shards = {name: _shard(entry / name) for name in (_listed(index) if chosen.indexed else [main])}
     shards |= {name: _shard(entry / name) for name in names if _FURTHER.fullmatch(name) and name not in shards}
     weights = {key: item.tensor for shard in shards.values() for key, item in shard.items.items()}
-    files, notices = side_files.side_files(entry, [n for n in names if n not in shards and _is_beside(n)], weights)
+    files, notices = side_files.side_files(entry, [n for n in names if n not in shards and is_beside(n)], weights)
     others = [w for w in filter(None, map(_weights, names)) if w.variant != chosen.variant and w.name not in shards]
     if others and not named:
         notices.append(f"{main} is the model, so these variants are left out: {listing(w.name for w in others)}")
@@ -134,14 +134,14 @@ def read(entry: Entry) -> Checkpoint:
         if key not in shards[name].items:
             raise ValueError(f"its index puts '{key}' in {name}, which lacks it")
     if main.startswith("adapter") and not all(item.tensor.count for item in items.values()):
-        raise BadFile(entry, "it holds only the placeholders of DeepSpeed ZeRO-3", "gather them with zero_to_fp32.py")
+        raise BadFile(entry, "it holds only the placeholders of DeepSpeed ZeRO-3", "name its global_step folder")
     native = _Native(shards, main if index else "", dict(index.get("metadata", {})))
     structure = [native.index_name, native.metadata, [(name, s.structure, list(s.items)) for name, s in shards.items()]]
     more: dict[str, Any] = {"files": files, "notices": notices, "values": next(iter(shards.values())).values}
     return Checkpoint(label, "huggingface", items, native, digests.of_value(structure), **more)
 
 
-def _is_beside(name: str) -> bool:
+def is_beside(name: str) -> bool:
     """Whether it is neither the model's weights in some form, nor the trainer's."""
     trainers = side_files.is_trainer_state(name) or side_files.is_resume_copy(name)
     return not (trainers or _weights(name) or is_shard(name) or _OTHER_FRAMEWORKS.fullmatch(name))

@@ -4,22 +4,20 @@
   groups under `model_weights`, beside `optimizer_weights`, and its configuration in attributes of the root.
 - `.weights.h5`: a group for each object, at the path of attributes that leads to it, with datasets `vars/<i>`.
 - `.keras`: a zip archive of `metadata.json`, `config.json`, any assets, and such a tree as `model.weights.h5`.
+- `.weights.json`: the index of such a tree in shards. It is written back as one `.weights.h5`.
 """
 
 import json
-import re
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import BadFile, Error
-from ckptbuild.formats import translating, unusable, zips
-from ckptbuild.formats.keras import archive, hdf5, roles
+from ckptbuild.formats import translating, zips
+from ckptbuild.formats.keras import archive, hdf5, roles, shards
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.layout import FileLayout, Layout
-
-_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5")
 
 
 class _Native(NamedTuple):
@@ -29,13 +27,13 @@ class _Native(NamedTuple):
 
 
 def recognise(entry: Entry, head: bytes) -> bool:
-    return head.startswith(hdf5.SIGNATURE) or zips.first_name(head) in ("metadata.json", archive.CONFIG, archive.TREE)
+    in_archive = zips.first_name(head) in ("metadata.json", archive.CONFIG, archive.TREE)
+    return in_archive or head.startswith(hdf5.SIGNATURE) or shards.is_index(head)
 
 
 def read(entry: Entry) -> Checkpoint:
-    # Nothing in a shard says that it is one.
-    if (shard := _SHARD.fullmatch(entry.name)) and (entry.parent / f"{shard[1]}.weights.json").is_file():
-        raise BadFile(entry, "one shard of sharded Keras weights, not the model", unusable.KERAS_SHARDS)
+    if index := shards.index_of(entry):
+        raise BadFile(entry, "one shard of sharded Keras weights, not the model", f"name their index, {index}")
     file = entry.open()
     if file.read(0, 2) == b"PK":
         contents = archive.read(file)
@@ -46,7 +44,8 @@ def read(entry: Entry) -> Checkpoint:
             ".keras",
         )
     else:
-        tree, config, files, suffix = hdf5.read(file, file), b"", {}, ""
+        tree = shards.read(entry) if file.read(0, 1) == b"{" else hdf5.read(file, file)
+        config, files, suffix = b"", {}, ""
     if roles.has_layer_groups(tree):
         items, optimizers = roles.of_layer_groups(tree)
         suffix = suffix or ".h5"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptbuild import progress
 from ckptbuild.errors import BadFile
-from ckptbuild.formats import unusable, zips
+from ckptbuild.formats import zips
 from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.threads import Scratch
@@ -44,7 +44,7 @@ class Contents(NamedTuple):
 def read(file: File) -> Contents:
     archive = zips.Archive(file)
     if "model.weights.json" in archive.members:
-        raise BadFile(file.label, "sharded Keras weights, which ckptbuild does not read", unusable.KERAS_SHARDS)
+        raise BadFile(file.label, "an archive of sharded Keras weights", "unzip it, and name its model.weights.json")
     if missing := [name for name in (TREE, CONFIG) if name not in archive.members]:
         raise BadFile(file.label, f"a zip archive with no {missing[0]}, so not a Keras model", "leave it out")
     names = [name for name, info in archive.members.items() if not info.is_dir()]

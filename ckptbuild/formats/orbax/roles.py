@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from typing import Protocol
 
-from ckptbuild.formats.orbax.arrays import Array, Path
+from ckptbuild.formats.orbax.arrays import Path
 from ckptbuild.tensors.checkpoint import Role
+from ckptbuild.tensors.dtypes import DType
+from ckptbuild.tensors.tensor import Shape
 
 # The fields of Optax's named tuples.
 _SLOTS = {"mu", "nu", "nu_max", "trace", "sum_of_squares", "e_g", "e_x", "v_row", "v_col", "v", "ema", "m", "n", "t"}
@@ -21,7 +24,19 @@ _KERAS = {
 }
 
 
-def roles(leaves: Mapping[Path, Array]) -> dict[Path, Role]:
+class TreeLeaf(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def plain(self) -> bool:
+        """Whether it was saved as a number, and not as an array."""
+
+
+def roles(leaves: Mapping[Path, TreeLeaf]) -> dict[Path, Role]:
     fields: dict[Path, set[str]] = {}
     for path in leaves:
         for depth, key in enumerate(path):
@@ -29,7 +44,7 @@ def roles(leaves: Mapping[Path, Array]) -> dict[Path, Role]:
     optimizers = {node for node, keys in fields.items() if _is_optimizer(node, keys)}
     has_collections = any(_COLLECTION.search(key) for keys in fields.values() for key in keys)
 
-    def role(path: Path, array: Array) -> Role:
+    def role(path: Path, array: TreeLeaf) -> Role:
         name = ".".join(path)
         keras = next((_KERAS[key] for key in path if key in _KERAS), None)
         if keras is Role.OPTIMIZER or (not keras and any(path[:depth] in optimizers for depth in range(len(path)))):

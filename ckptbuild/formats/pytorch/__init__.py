@@ -8,6 +8,7 @@ import re
 
 from ckptbuild.errors import BadFile
 from ckptbuild.formats import unusable, zips
+from ckptbuild.formats.pytorch import shards
 from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -29,6 +30,8 @@ def read(entry: Entry) -> Checkpoint:
 
     if entry.name.endswith(".distcp"):  # archives in a row, of which the last would pass for the file
         raise BadFile(entry, "one shard of a torch.distributed.checkpoint", "name its folder")
+    if (rank := shards.RANK.fullmatch(entry.name)) and rank[1] != "1":
+        raise BadFile(entry, f"it holds the shards of one rank in {rank[1]}, not the model", unusable.NAME_FOLDER)
     return load(entry.open())
 
 

@@ -45,7 +45,7 @@ class _Geometry(NamedTuple):
 def load(file: File) -> Checkpoint:
     """What `torch.save` wrote to a file."""
     container = open_container(file)
-    simplifier = _Simplifier(container)
+    simplifier = Simplifier(container)
     tree = simplifier.simplify(container.pickle.value)
     items, leaves, optimizers = trees.classify(tree)
     named = set(leaves.values())
@@ -72,12 +72,18 @@ def load(file: File) -> Checkpoint:
     return checkpoint
 
 
+def load_tree(file: File) -> Any:
+    """What `torch.save` wrote, as dicts, lists, numbers and leaves. Any other object is its arguments and its state."""
+    container = open_container(file)
+    return Simplifier(container).simplify(container.pickle.value)
+
+
 def rebuild_of(call: Call) -> Call:
     """The plain tensor's call inside that of a tensor subclass. Any other call is its own."""
     return Call(call.args[0], call.args[2]) if call.path in _SUBCLASSES else call
 
 
-def _class_of(call: Call) -> str:
+def class_of(call: Call) -> str:
     made = call.args[1] if call.path in _SUBCLASSES else call.callee
     return made.name if type(made) is Global and made.module.startswith("torch.distributed") else ""
 
@@ -97,7 +103,7 @@ def _geometry(reference: Persistent, call: Call | None = None) -> _Geometry:
     return _Geometry(key, dtype, count, start + as_shape([offset])[0], as_shape(shape), as_shape(strides))
 
 
-class _Simplifier:
+class Simplifier:
     """Copies the pickle's objects as plain dicts, lists, numbers and leaves."""
 
     def __init__(self, container: Container) -> None:
@@ -144,7 +150,7 @@ class _Simplifier:
             self.copies[id(value)] = None  # what a cycle finds
             outside = self.inside
             if kind is Call:
-                self.inside = name if (name := _class_of(value)) in shards.CLASSES else outside
+                self.inside = name if (name := class_of(value)) in shards.CLASSES else outside
             copy = self.copies[id(value)] = self.copy(value, depth + 1)
             self.inside = outside
             self.origins[id(copy)] = id(value)
