@@ -45,7 +45,7 @@ def files(*patterns):
 
 def use(checkpoint, entry):
     """What builds do with an input: take its facts, read each tensor, and write it in its own format and another."""
-    trainers.facts(checkpoint, entry)
+    trainers.describe(checkpoint, entry)
     pipeline.read_through(item.tensor for item in checkpoint.items.values())
     own = formats.average_of(formats.named(checkpoint.format)).name
     for name, kept in ((own, checkpoint), (own, checkpoint.without_optimizer()), ("npz", checkpoint)):
@@ -99,6 +99,36 @@ _MARKS = {"views": b"turned", "protocol4": b"uint16"}
 def _storages(seed):
     with zipfile.ZipFile(f"torch/{seed}.pt") as archive:
         return {name.partition("/")[2]: archive.read(name) for name in archive.namelist() if "/data/" in name}
+
+
+@cache
+def _members(name):
+    with zipfile.ZipFile(name) as archive:
+        return {member.partition("/")[2]: archive.read(member) for member in archive.namelist()}
+
+
+def of_ranks(*names):
+    """Replaces the pickle in the one of these files that it seems to come from, and opens that file's folder."""
+
+    def write(name, pickled):
+        members = _members(name) | {"data.pkl": pickled}
+        with zipfile.ZipFile(name, "w") as archive:
+            for member, content in members.items():
+                archive.writestr(f"a/{member}", content)
+
+    def seed(name):
+        return _members(name)["data.pkl"]
+
+    def parse(data):
+        name = min(names, key=lambda name: abs(len(seed(name)) - len(data)))
+        write(name, data)
+        try:
+            entry = at(os.path.dirname(name))
+            use(formats.read(entry), entry)
+        finally:
+            write(name, seed(name))
+
+    return Parser(lambda: list(map(seed, names)), parse)
 
 
 def zip_archive(data):
@@ -213,6 +243,15 @@ PARSERS = {
     "tfjs": Parser(files(_TFJS), checkpoint(_TFJS, "tfjs"), json=True),
     "dcp": Parser(files("dcp/.metadata"), checkpoint("dcp/.metadata", "dcp")),
     "keras": Parser(files("*.keras"), checkpoint()),
+    "keras-shards": Parser(files("m.weights.json"), checkpoint("m.weights.json"), json=True),
+    "flax": Parser(files("flax.msgpack"), checkpoint()),
+    "zero": of_ranks(
+        "ranks/2/zero2/global_step1/mp_rank_00_model_states.pt",
+        "ranks/2/zero2/global_step1/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt",
+        "ranks/2/zero3/global_step1/zero_pp_rank_0_mp_rank_00_model_states.pt",
+        "ranks/2/zero3/global_step1/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt",
+    ),
+    "dtensor": of_ranks("ranks/2/placed/model_world_size_2_rank_0.pt"),
     "unusable": Parser(files("unusable/*"), refused),
     "metrics": Parser(files("metrics/*"), metrics),
     "tensorboard": Parser(files("events/*"), lambda data: tensorboard.read(put("input", data))),

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import pickle
+import subprocess
 import sys
 import tarfile
 import zipfile
@@ -93,9 +94,22 @@ def numpy():
     np.savez_compressed("deflated.npz", **arrays)
 
 
+def ranks():
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "rank_runs.py", "ranks", "2"], check=True)
+
+
+def msgpack():
+    flax.serialization.MAX_CHUNK_SIZE = 16
+    params = {"w": np.ones((2, 3), "f4"), "b": np.ones(2, "f2")}
+    slots = ({"count": np.int32(3), "mu": params}, {})
+    state = {"step": 3, "params": params, "opt_state": slots, "notes": [None, -200, 0.5, 1j, "a", b"b"]}
+    Path("flax.msgpack").write_bytes(flax.serialization.to_bytes(state))
+
+
 def tensorflow():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.save("stored.keras")
+    model.save_weights("m.weights.json", max_shard_size=5 / 2**30)
     rezip("stored.keras", "deflated.keras", zipfile.ZIP_DEFLATED)
     weight, optimizer = tf.Variable([1.0, 2.0]), tf.compat.v1.train.AdamOptimizer()
     optimizer.apply_gradients([(tf.ones(2), weight)])
@@ -137,7 +151,6 @@ def unusable():
     """Files that are only named."""
     write("unusable/page", "<!DOCTYPE html><html></html>")
     Path("unusable/pickle").write_bytes(pickle.dumps({"model": {"w": np.ones(2)}, "__author__": "a"}))
-    Path("unusable/msgpack").write_bytes(flax.serialization.to_bytes({"params": {"w": np.ones(2)}}))
     Path("unusable/onnx").write_bytes(
         onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [])).SerializeToString()
     )
@@ -173,5 +186,5 @@ def project():
 
 if __name__ == "__main__":
     with contextlib.chdir(sys.argv[1]):
-        for make in (pytorch, numpy, tensorflow, unusable, events, project):
+        for make in (pytorch, ranks, msgpack, numpy, tensorflow, unusable, events, project):
             make()

@@ -4,7 +4,6 @@ import argparse
 import os
 import shutil
 
-import pytest
 import tiny
 import torch
 from torch import nn
@@ -93,25 +92,3 @@ def test_espnet(project):
     (project / "run/valid.acc.best.pth").symlink_to("10epoch.pth")
     assert tiny.steps(build(project, "last: 3")[0]) == [9, 10, 11]
     assert tiny.steps(build(project, "")[0]) == [9, 10, 11]
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_deepspeed(project, stage):
-    for step in (500, 1000):
-        module = state(step) if stage == 2 else {"weight": torch.empty(0), "bias": torch.empty(0)}
-        saved = {"module": module, "global_steps": step, "ds_version": "0.14.0", "optimizer": None}
-        torch.save(saved, project.path(f"run/global_step{step}/mp_rank_00_model_states.pt"))
-        shard = {
-            "base_optimizer_state": adam(),
-            "single_partition_of_fp32_groups": [torch.ones(6)],
-            "zero_stage": stage,
-        }
-        shard = {"optimizer_state_dict": shard, "ds_version": "0.14.0"}
-        torch.save(shard, project / f"run/global_step{step}/zero_pp_rank_0_mp_rank_00_optim_states.pt")
-    project.write("run/latest", "global_step1000")
-    if stage == 2:
-        target, result = build(project, "last: 2")
-        assert tiny.steps(target) == [500, 1000]
-        assert result["module"]["weight"].eq(750).all()
-    else:
-        assert "zero_to_fp32.py" in project.run("average", "run", "-o", "out.pt", code=1).err
