@@ -11,7 +11,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from object_store import Hub, contents
+from object_store import SECRET, Hub, contents
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -335,7 +335,8 @@ def test_a_base_on_the_hub(project):
         def run(name, base):
             edit(project / "adapter/adapter_config.json", base_model_name_or_path=name, revision="v1")
             flags = ("--base", base, "--format", "safetensors", "-o", "out")
-            return project.spawn("export", "adapter", *flags, env=os.environ | {"HF_ENDPOINT": hub.url}).communicate()
+            env = os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": SECRET}
+            return project.spawn("export", "adapter", *flags, env=env).communicate()
 
         assert "another base model" in run("lab/other", "hf://lab/model@v1")[1]
         assert not run("lab/model", "auto")[1]
