@@ -1,8 +1,6 @@
 """What can go wrong. A message gives the place, the fact and the remedy."""
 
-import importlib
 from collections.abc import Iterable
-from typing import Any
 
 
 class Error(Exception):
@@ -51,16 +49,12 @@ class InputChanged(Error):
         super().__init__(place, "changed or vanished while it was being read", "build again once it is written")
 
 
+class Unavailable(Error):
+    """A store or a cluster that fails or refuses now. The same build may succeed later."""
+
+
 class Cancelled(Exception):
     """Raised inside a job to unwind it after an interrupt."""
-
-
-def require(module: str, extra: str) -> Any:
-    """Import an optional dependency, or say how to install it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise Error(f"this needs {error.name}", f"in ckptbuild's folder, run: pip install '.[{extra}]'") from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

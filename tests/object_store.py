@@ -13,6 +13,8 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 from uuid import uuid4
 
+import pytest
+
 KEY, SECRET = "DUMMYKEY7QX", "dummy-secret-4f9"
 
 
@@ -108,11 +110,9 @@ class Proxy(Server):
 @contextmanager
 def moto():
     """Yields the port, and a client that goes around any proxy."""
-    import boto3
-    from moto.server import ThreadedMotoServer
-
+    boto3 = pytest.importorskip("boto3")
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     port = server.get_host_and_port()[1]
     session = boto3.Session(KEY, SECRET, region_name="us-east-1")
@@ -147,13 +147,13 @@ def contents(path):
 
 
 class _Files(Server):
-    """Where the Hub redirects to. An address is good for two requests."""
+    """Where the Hub redirects to. An address serves only the range that it was asked with, if there was one."""
 
     def answer(self, request, body):
-        data, span = self.signed[request.path], request.span
-        if sum(other.path == request.path for other in self.requests) > 2:
+        data, bound = self.signed.get(request.path, (None, None))
+        if data is None or (bound and bound != request.span):
             return Reply(403)
-        return Reply(206, data[span.start : span.stop])
+        return Reply(206, data[request.span.start : request.span.stop])
 
 
 class Hub(Server):
@@ -186,8 +186,12 @@ class Hub(Server):
                 for name, data in files.items():
                     tree.append({"type": "file", "path": name, "size": len(data), "oid": sha1(data).hexdigest()})
                 return Reply(200, json.dumps(tree).encode())
+            case ["lab", "model", "resolve", commit, "config.json"]:  # small files stay on the Hub
+                return Reply(307, headers=(("Location", f"/api/resolve-cache/{commit}/config.json"),))
+            case ["api", "resolve-cache", commit, name]:
+                return Reply(200, self.commits[commit][name] if request.method == "GET" else b"")
             case ["lab", "model", "resolve", commit, *name]:
                 address = f"/{uuid4()}"
-                self.files.signed[address] = self.commits[commit]["/".join(name)]
+                self.files.signed[address] = self.commits[commit]["/".join(name)], request.span
                 return Reply(302, headers=(("Location", self.files.url + address),))
         return Reply(404, headers=(("X-Error-Code", "RevisionNotFound"),))

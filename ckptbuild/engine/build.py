@@ -13,12 +13,13 @@ from ckptbuild.engine.job import Job
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.engine.target import Settings
 from ckptbuild.engine.workspace import Project, Workspace
-from ckptbuild.errors import Error, InputChanged, TooFew
+from ckptbuild.errors import Error, InputChanged, TooFew, Unavailable
 from ckptbuild.storage import entries
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.threads import THREADS
 
 _ATTEMPTS = 4  # for a target whose inputs a trainer replaces while it is being built
+_PASSING = InputChanged, TooFew, Unavailable, OSError  # failures that `watch` tries again with the same inputs
 _SAVE_SECONDS = 2.0
 _CLUSTER_JOBS = 64
 _PAUSE_SECONDS = 0.25  # between looks for new checkpoints to sum, while other targets are being made
@@ -131,7 +132,7 @@ class _Schedule:
         return job.target.name in self.failures and self.failures[job.target.name][0] == job.failure_key
 
     def remember_failure(self, job: Job) -> None:
-        if job.plan and job.outcome.error and not isinstance(job.outcome.cause, InputChanged | TooFew | OSError):
+        if job.plan and job.outcome.error and not isinstance(job.outcome.cause, _PASSING):
             self.failures[job.target.name] = job.failure_key, job.outcome.error
 
     def begin(self, name: str) -> None:

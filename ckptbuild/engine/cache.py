@@ -9,15 +9,19 @@ import os
 import re
 import stat
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptbuild import progress
+from ckptbuild.engine import versions
 from ckptbuild.engine.lock import Record, check
 from ckptbuild.engine.publish import Sealed, seal
+from ckptbuild.engine.target import Input
 from ckptbuild.errors import Error
 from ckptbuild.storage import digests, durable, system, trees
 from ckptbuild.storage.entries import Entry, is_url, store_of
+from ckptbuild.storage.memo import Memo
 from ckptbuild.storage.sink import Sink
 from ckptbuild.storage.threads import Scratch, spread
 
@@ -50,6 +54,14 @@ class Cache:
             raise ValueError("it names a file outside the cache")
         check(result["record"])
         return result
+
+    def knows(self, inputs: Sequence[Input], memo: Memo) -> bool:
+        """Whether the digests of the inputs at URLs are known here, or from a build of the same objects."""
+        remote = versions.remote(inputs)
+        if not all(item.known(memo) for item in remote):
+            with suppress(*_DAMAGE):
+                versions.adopt(remote, self._result(versions.key(remote))["versions"], memo)
+        return all(item.known(memo) for item in remote)
 
     def restore(self, key: str, staged: str) -> tuple[Record, Sealed] | None:
         """Write the output that is stored under a key, if there is a sound one."""
@@ -85,7 +97,7 @@ class Cache:
         for name, text in result.get("links", {}).items():
             os.symlink(text, _inside(staged, name))
 
-    def keep(self, key: str, record: Record, sealed: Sealed) -> None:
+    def keep(self, key: str, record: Record, sealed: Sealed, inputs: Sequence[Input] = ()) -> None:
         """Store an output. A cache that cannot be written does not fail a build."""
         paths = {name: trees.path_of(sealed.path, name) for name in sealed.files}
         modes, umask = trees.modes(sealed.path), system.umask(os.path.dirname(sealed.path))
@@ -101,11 +113,15 @@ class Cache:
                 stored = self._at("files", digest)
                 if stored.stamp is None or stored.stamp.size != os.path.getsize(paths[name]):
                     self._upload(paths[name], stored, private)
-            with open(note := f"{sealed.path}.result", "w", encoding="utf-8") as file:
-                json.dump({"result": result, "check": digests.of_value([key, result])}, file)
-            self._upload(note, self._at("results", key))
+            results = {key: result}
+            if remote := versions.remote(inputs):  # as a result, so that it is pruned with the files
+                results[versions.key(remote)] = result | {"versions": versions.describe(remote)}
+            for name, content in results.items():
+                with open(note := f"{sealed.path}.result", "w", encoding="utf-8") as file:
+                    json.dump({"result": content, "check": digests.of_value([name, content])}, file)
+                self._upload(note, self._at("results", name))
             if not is_url(self.location):
-                for kind, names in (("results", {key}), ("files", set(sealed.files.values()))):
+                for kind, names in (("results", set(results)), ("files", set(sealed.files.values()))):
                     with suppress(OSError):  # they may be another user's
                         durable.remove_rivals(self._at(kind).path, names)
         except (Error, OSError) as error:

@@ -114,7 +114,7 @@ class Job:
             record, sealed, state = (*hit, None) if hit else self._act(plan, staged)
             self._verify(plan)
             if cache and not hit:
-                cache.keep(self._cache_key(plan), record, sealed)
+                cache.keep(self._cache_key(plan), record, sealed, plan.inputs)
             self.progress.advance(0)
             record = self._with_location(record)
             if sum_only:
@@ -128,6 +128,8 @@ class Job:
         return self.conclude(record, "restored" if hit else "built")
 
     def _restore(self, cache: "Cache", plan: Build, staged: str) -> "tuple[Record, Sealed] | None":
+        if not cache.knows(plan.inputs, self.workspace.memo) and plan.streams:
+            return None  # the key would take as much reading as the action
         if not (hit := cache.restore(self._cache_key(plan), staged)):
             return None
         stored, sealed = hit

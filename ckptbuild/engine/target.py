@@ -87,6 +87,7 @@ class Build:
     cacheable: bool = True
     reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
     hidden: str = ""  # a digest of the values from the environment that a shell sees
+    streams: bool = False  # whether the action costs little more than measuring the inputs, and measures them too
     names_count: bool = False  # whether the paths of the inputs and the output's name are part of the result
 
 

@@ -2,7 +2,8 @@
 
 A script runs as `python -P SCRIPT REQUEST.json RESULT.json` in the project's folder, perhaps under an interpreter that
 has no ckptbuild. It makes itself a package to import its neighbours, so that their names never hide a user's modules.
-The result is `{"error": line}`, or `{"notices": [...], "inputs": [files that it read], "details": {...}}`.
+The result is `{"error": line}`, `{"missing": the arguments of extras.missing}`, or
+`{"notices": [...], "inputs": [files that it read], "details": {...}}`.
 """
 
 import importlib.util
@@ -20,13 +21,17 @@ class Failure(Exception):
     """An error for the user, in one line."""
 
 
+class Missing(Failure):
+    """Holds a module that this interpreter lacks, and the extra that has it."""
+
+
 def line(error: object) -> str:
     return " ".join(str(error).split())[:300]
 
 
 def require(module: str, extra: str) -> None:
     if not importlib.util.find_spec(module):
-        raise Failure(f"this needs {module}; in ckptbuild's folder, run: pip install '.[{extra}]'")
+        raise Missing(module, extra)
 
 
 def answer(work: Callable[[Fields], Fields], explain: Callable[[BaseException], str]) -> None:
@@ -35,6 +40,8 @@ def answer(work: Callable[[Fields], Fields], explain: Callable[[BaseException], 
     del sys.argv[1:]  # a user's module may parse them
     try:
         result = work(json.loads(asked.read_bytes()))
+    except Missing as error:
+        result = {"missing": [*error.args, sys.executable, sys.version_info[:2], bool(importlib.util.find_spec("pip"))]}
     except Failure as error:
         if error.__cause__:
             traceback.print_exception(error.__cause__)

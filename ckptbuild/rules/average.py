@@ -77,7 +77,7 @@ class Average(Streaming):
         def action(staged: str) -> Result:
             return Result(self.run(context, every, self.work(context, every, form), staged))
 
-        return Build(output, f"{self.method_name} of {self.describe(members)}", action, inputs, needs)
+        return Build(output, f"{self.method_name} of {self.describe(members)}", action, inputs, needs, streams=True)
 
     @property
     def method_name(self) -> str:

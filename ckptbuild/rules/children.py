@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import ckptbuild
-from ckptbuild import progress
+from ckptbuild import extras, progress
 from ckptbuild.engine.target import Context, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import InChild
@@ -56,6 +56,8 @@ def framework(context: Context, script: str, options: Options, **request: Any) -
         result: dict[str, Any] = {"error": f"{os.path.basename(python)} ended with code {code}"}
         with suppress(FileNotFoundError, ValueError), open(answered, "rb") as answer:
             result = json.load(answer)
+    if "missing" in result:
+        raise extras.missing(*result["missing"])
     if "error" in result:
         raise Error(result["error"] + log)
     for text in result.get("notices", []):

@@ -80,7 +80,7 @@ class Export(Streaming):
         needs = needs_of(self, context, [name for key in files for name in listed(self.options.given.get(key))])
         if meta := self._meta(context, every[0]):  # it may lie in an average, which `needs` passes over
             needs.append(files_at(context, meta))
-        return Build(self.outputs[0], summary, action, inputs, needs)
+        return Build(self.outputs[0], summary, action, inputs, needs, streams=not self.format.converter)
 
     def work(
         self, context: Context, members: Sequence[Member], form: Format, variables: list[str] | None = None

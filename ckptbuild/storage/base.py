@@ -57,6 +57,15 @@ class File(ABC):
         return io.BufferedReader(_Stream(self))
 
 
+class StoredFile(File):
+    """A whole file of a store, which another process can open too."""
+
+    def __init__(self, path: str, stamp: Stamp, label: str) -> None:
+        super().__init__(label, stamp.size)
+        self.path = path
+        self.stamp = stamp
+
+
 class Window(File):
     """A range of a file, as a file."""
 

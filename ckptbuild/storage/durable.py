@@ -1,9 +1,11 @@
 """Writes that a crash cannot leave half done: stage beside the destination, flush, then rename."""
 
+import errno
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 from ckptbuild import progress
 from ckptbuild.storage import system
@@ -38,17 +40,25 @@ def remove(path: str) -> None:
 
 @contextmanager
 def locked(path: str, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Hold a kernel lock on a file. `waiting` is called once if another has it."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        if not system.try_lock(descriptor):
+    """Hold a lock on a file, the kernel's where there is one. `waiting` is called once if another has it."""
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        attempt: Callable[[], bool] = partial(system.try_lock, descriptor)
+        try:
+            held = attempt()
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # as Lustre and NFS may say
+                raise
+            from ckptbuild.storage.folder_lock import FolderLock
+
+            attempt = stack.enter_context(closing(FolderLock(f"{path}.held"))).attempt
+            held = attempt()
+        if not held:
             waiting()
-            while not system.try_lock(descriptor):
+            while not attempt():
                 progress.current().advance(0)
                 time.sleep(0.05)
         yield
-    finally:
-        os.close(descriptor)
 
 
 def staging_for(path: str) -> str:

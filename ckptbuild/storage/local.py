@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ckptbuild.errors import BadFile, InputChanged
 from ckptbuild.storage import system
-from ckptbuild.storage.base import File, Stamp
+from ckptbuild.storage.base import File, Stamp, StoredFile
 
 # Files past this many are opened for each read, so that any number of inputs fits a small `ulimit -n`.
 _descriptors = threading.Semaphore(96)
@@ -18,13 +18,11 @@ def _stamp(status: os.stat_result) -> Stamp:
     return Stamp(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
-class LocalFile(File):
+class LocalFile(StoredFile):
     descriptor: int | None = None
 
     def __init__(self, path: str, stamp: Stamp, label: str) -> None:
-        super().__init__(label, stamp.size)
-        self.path = path
-        self.stamp = stamp
+        super().__init__(path, stamp, label)
         descriptor = self._open()
         if _descriptors.acquire(blocking=False):
             self.descriptor = descriptor
@@ -43,7 +41,10 @@ class LocalFile(File):
             raise InputChanged(self.label) from None
         except PermissionError:
             raise BadFile(self.label, "permission denied", "make it readable") from None
-        if _stamp(os.fstat(descriptor)) != self.stamp:
+        opened = _stamp(os.fstat(descriptor))
+        if opened.ctime != self.stamp.ctime and (named := LocalStore().stamp(self.path)):
+            opened = opened._replace(ctime=named.ctime)  # on Windows, `stat` and `fstat` mean different times by it
+        if opened != self.stamp:
             os.close(descriptor)
             raise InputChanged(self.label)
         return descriptor

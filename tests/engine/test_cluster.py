@@ -2,8 +2,11 @@
 
 import json
 import os
+import resource
 import shutil
 import socket
+import subprocess
+import sys
 
 import distributed
 import numpy as np
@@ -84,7 +87,7 @@ def test_a_cluster_gives_the_local_bytes_and_shares_out_the_shards(project, clie
     before_writing(note)
     project.build("mean", "--scheduler", client.scheduler.address)
     writers = [line.split() for line in log.read_text().splitlines()]
-    assert sorted(name for name, _ in writers) == sorted(os.listdir(project / "build/mean"))
+    assert sorted(name for name, _ in writers) == sorted(path.name for path in project.root.glob("build/mean/model-*"))
     assert len({pid for _, pid in writers}) == 2
     project.build("--scheduler", client.scheduler.address)
     assert results(project) == local
@@ -129,8 +132,82 @@ def test_a_worker_with_another_version_is_refused(project, client, monkeypatch):
 
 
 def test_a_scheduler_that_is_not_there_is_named(project, monkeypatch):
-    monkeypatch.setattr("ckptbuild.rules.actions.cluster.CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("ckptbuild.rules.actions.scheduler.CONNECT_SECONDS", 0.5)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         assert project.failure("mean", "--scheduler", address).startswith(f"{address}: no Dask scheduler answers")
+
+
+def test_a_task_opens_only_its_own_shards(project, client, tmp_path):
+    def log_opens(log):
+        from ckptbuild.storage.local import LocalStore
+
+        original = LocalStore.open
+
+        def noting(self, path, stamp, label):
+            if log.exists():
+                with open(log, "a") as file:
+                    print(label, file=file)
+            return original(self, path, stamp, label)
+
+        LocalStore.open = noting
+
+    (log := tmp_path / "opened").touch()
+    client.wait_for_workers(2)
+    client.run(log_opens, log)
+    project.build("mean", "--scheduler", client.scheduler.address)
+    shards = [str(path.relative_to(project.root)) for path in project.root.glob("run/*/*.safetensors")]
+    assert sorted(log.read_text().split()) == sorted(shards)
+    log.unlink()
+
+
+def test_a_nan_that_all_inputs_share_is_refused_as_it_is_locally(project, client):
+    for shard in project.root.glob("run/*/model-00003-*"):
+        save_file({"layer2.weight": np.full(1000, np.nan, "f4")}, shard)
+    assert project.failure("mean", "--scheduler", client.scheduler.address) == project.failure("mean")
+
+
+def test_many_targets_fit_a_small_limit_on_open_files(project, client):
+    project.manifest(f"""
+        sources: {{run: run}}
+        averages:
+          ema: {{from: run, method: ema, decay: '${{d}}', matrix: {{d: {[n / 100 for n in range(1, 81)]}}}}}
+    """)
+    build = project.spawn(
+        "--scheduler",
+        client.scheduler.address,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
+    )
+    out, err = build.communicate()
+    assert out.endswith("80 built\n"), err
+
+
+SCHEDULER = """
+import asyncio, sys
+sys.modules["ckptbuild"] = None
+from distributed import Scheduler
+
+async def serve():
+    async with Scheduler(host="127.0.0.1", port=0, dashboard=False, dashboard_address="127.0.0.1:0") as scheduler:
+        print(scheduler.address, flush=True)
+        await scheduler.finished()
+
+asyncio.run(serve())
+"""
+
+
+def test_the_scheduler_needs_no_ckptbuild(project, local):
+    with subprocess.Popen([sys.executable, "-c", SCHEDULER], stdout=subprocess.PIPE, text=True) as scheduler:
+        address = scheduler.stdout.readline().strip()
+        options = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--no-nanny"]
+        with subprocess.Popen([sys.executable, "-m", "dask", "worker", address, *options]) as worker:
+            try:
+                project.build("--scheduler", address)
+                assert results(project) == local
+                shard = project / "run/step-2/model-00003-of-00004.safetensors"
+                save_file({"layer2.weight": np.full(1000, np.nan, "f4")}, shard)
+                assert project.failure("mean", "--scheduler", address) == project.failure("mean")
+            finally:
+                worker.terminate()
+                scheduler.terminate()

@@ -149,4 +149,5 @@ def test_an_interpreter_without_the_converter_gets_the_install_command(project):
     save_function(project, lambda w, x: x @ w)
     venv.create(project / "bare", symlinks=sys.platform != "win32")
     declare(project, ", python: bare/bin/python")
-    assert "pip install '.[tfjs]'" in project.failure().splitlines()[0]
+    assert f"run: uv pip install --python {project / 'bare/bin/python'} " in (error := project.failure())
+    assert '"tensorflowjs==4.22.0"' in error

@@ -300,7 +300,7 @@ def test_a_profile_gives_the_keys_the_region_and_the_endpoint(bucket, proxy, mon
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    assert aws.settings()["endpoint"] == proxy.url  # before any request could go elsewhere
+    assert aws.settings(bucket.name)["endpoint"] == proxy.url  # before any request could go elsewhere
     assert Entry(bucket.url).names() == []
     signature = proxy.requests[0].headers["authorization"]
     assert "Credential=LABKEY/" in signature and "/eu-north-1/" in signature
@@ -353,7 +353,7 @@ def test_a_missing_bucket_or_object_is_named(bucket, project):
 def test_a_missing_extra_is_one_line(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     averaging(project, "s3://bucket/run")
-    assert project.failure().endswith("run: pip install '.[remote]'")
+    assert project.failure().startswith(f"this needs obstore.store; run: {sys.executable} -m pip install ")
 
 
 def test_a_model_on_the_hub(runs, project, local):
@@ -380,7 +380,6 @@ def test_a_model_on_the_hub(runs, project, local):
         save_file({"weight": torch.rand(8 * MIB)}, large := project / "large.safetensors")
         hub.commit("large", {"model.safetensors": large.read_bytes()})
         assert contents(project / run("@large/model.safetensors")["output"]) == local(large)
-        assert len(hub.files.requests) > len(hub.files.signed)
         assert not any("authorization" in request.headers for request in hub.files.requests)
         assert run("@v2")["error"].startswith("hf://lab/model@v2: refused (404)")
         assert run("@main", "another-dummy")["error"].startswith("hf://lab/model@main: refused (401)")

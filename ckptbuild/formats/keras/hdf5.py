@@ -8,7 +8,8 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
-from ckptbuild.errors import BadFile, Unfinished, require
+from ckptbuild.errors import BadFile, Unfinished
+from ckptbuild.extras import require
 from ckptbuild.storage.base import File
 from ckptbuild.tensors.dtypes import BFLOAT16, DTYPES, DType
 from ckptbuild.tensors.sources import Stored

@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from ckptbuild import progress
-from ckptbuild.errors import BadFile, Unfinished, require
+from ckptbuild.errors import BadFile, Unfinished
+from ckptbuild.extras import require
 from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.entries import Entry, is_url, verify
 from ckptbuild.storage.threads import Scratch

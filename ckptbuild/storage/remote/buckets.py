@@ -2,13 +2,16 @@
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from ckptbuild.errors import Error, InputChanged, require
+from ckptbuild.errors import Error, InputChanged, Unavailable
+from ckptbuild.extras import require
 from ckptbuild.storage.base import Stamp
-from ckptbuild.storage.remote import aws
-from ckptbuild.storage.remote.faults import persist
+from ckptbuild.storage.remote import aws, gcp
+from ckptbuild.storage.remote.faults import T, persist
 from ckptbuild.storage.remote.reading import Fetch, drain
 from ckptbuild.storage.remote.store import Listing
 
@@ -28,24 +31,37 @@ _one_upload = threading.Lock()  # so that targets built side by side hold no mor
 
 class Bucket:
     def __init__(self, root: str, scheme: str, name: str) -> None:
-        self.root = root
+        self.root, self.scheme, self.name = root, scheme, name
         self.credentials = _CREDENTIALS[scheme]
         stores = require("obstore.store", "remote")
         self.replaced = FileNotFoundError, require("obstore.exceptions", "remote").PreconditionError
-        kind = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[scheme]
+        self.kind = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[scheme]
         require("botocore", "remote")
+        self.client = self._sign_in()
+        self.renewing = threading.Lock()
+
+    def _sign_in(self) -> Any:
         try:
-            settings = aws.settings() if scheme == "s3" else {}
-            self.client = kind(name, client_options=_CLIENT, retry_config=RETRY, **settings)
+            settings = aws.settings(self.name) if self.scheme == "s3" else gcp.settings() if self.scheme == "gs" else {}
+            return self.kind(self.name, client_options=_CLIENT, retry_config=RETRY, **settings)
+        except Error:
+            raise
         except Exception as error:  # whose message may quote a secret
             fact = error if isinstance(error, aws.SignInFailed) else "a setting is missing or wrong"
-            raise Error(root, f"cannot sign in ({fact})", f"check {self.credentials}") from None
+            raise Unavailable(self.root, f"cannot sign in ({fact})", f"check {self.credentials}") from None
 
-    def _url(self, key: str) -> str:
-        return f"{self.root}/{key}".rstrip("/")
+    def _persist(self, request: Callable[[], T], key: str) -> T:
+        client = self.client
+
+        def renew() -> None:
+            with self.renewing:
+                if self.client is client:  # requests that are refused together sign in once
+                    self.client = self._sign_in()
+
+        return persist(request, f"{self.root}/{key}".rstrip("/"), self.credentials, renew)
 
     def listing(self, key: str) -> Listing:
-        found = persist(lambda: self.client.list_with_delimiter(key or None), self._url(key), self.credentials)
+        found = self._persist(lambda: self.client.list_with_delimiter(key or None), key)
         stamps: Listing = {
             file["path"]: Stamp(False, file["size"], int(file["last_modified"].timestamp() * 1e9), 0, file["e_tag"])
             for file in found["objects"]
@@ -67,7 +83,7 @@ class Bucket:
                 raise InputChanged(label)
             drain(reply.stream(_PIECE), buffer)
 
-        return lambda buffer, offset: persist(lambda: attempt(buffer, offset), self._url(key), self.credentials)
+        return lambda buffer, offset: self._persist(lambda: attempt(buffer, offset), key)
 
     def commit(self) -> str | None:
         return None
@@ -76,14 +92,14 @@ class Bucket:
         part = max(_PART, os.path.getsize(source) // _PARTS)
         options = {"chunk_size": part, "max_concurrency": max(1, _UPLOADING // part)}
         with _one_upload:
-            persist(lambda: self.client.put(key, Path(source), **options), self._url(key), self.credentials)
+            self._persist(lambda: self.client.put(key, Path(source), **options), key)
 
     def remove(self, key: str) -> None:
         def attempt() -> None:
             with suppress(FileNotFoundError):
                 self.client.delete(key)
 
-        persist(attempt, self._url(key), self.credentials)
+        self._persist(attempt, key)
 
     def refresh(self) -> None:
         """Nothing is kept."""

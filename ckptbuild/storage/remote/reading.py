@@ -13,7 +13,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 
-from ckptbuild.storage.base import File, Stamp
+from ckptbuild.storage.base import Stamp, StoredFile
 from ckptbuild.storage.remote.ranges import SLACK, Ranges
 from ckptbuild.storage.threads import narrow
 
@@ -86,9 +86,9 @@ class _Shared:
 _shared = _Shared()
 
 
-class RemoteFile(File):
+class RemoteFile(StoredFile):
     def __init__(self, path: str, stamp: Stamp, label: str, fetch: Fetch) -> None:
-        super().__init__(label, stamp.size)
+        super().__init__(path, stamp, label)
         self.version = path, stamp
         self.fetch = fetch
         self.plan = Ranges()

@@ -10,7 +10,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from ckptbuild.errors import Error, require
+from ckptbuild.errors import Error
+from ckptbuild.extras import require
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.dtypes import FLOAT64, DType
 from ckptbuild.tensors.kernels.value import Blocks, Numbers, Value, Variant

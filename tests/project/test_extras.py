@@ -1,0 +1,45 @@
+"""The advice for a missing extra."""
+
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from ckptbuild import extras
+
+STATED = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+
+
+@pytest.fixture
+def stated(monkeypatch):
+    monkeypatch.setattr(extras, "_requirements", STATED.get)
+
+
+@pytest.mark.parametrize("extra", STATED)
+@pytest.mark.parametrize(
+    ("has_pip", "installer"),
+    [(True, "'/a b/python' -m pip install "), (False, "uv pip install --python '/a b/python' ")],
+)
+def test_it_names_the_extras_own_packages_for_that_interpreter(extra, has_pip, installer, stated):
+    before, _, packages = extras.missing("module", extra, "/a b/python", (3, 11), has_pip).remedy.partition(installer)
+    assert before == "run: " and "ckptbuild" not in packages
+    assert shlex.split(packages) == [line.partition(";")[0] for line in STATED[extra]]
+
+
+def test_the_installed_metadata_gives_the_packages():
+    assert {Requirement(line).name for line in extras._requirements("orbax")} == {"tensorstore", "zstandard"}
+
+
+@pytest.mark.parametrize(("extra", "last"), [("tfjs", 12), ("tensorflow", 14)])
+def test_a_python_that_is_too_new_gets_no_command_that_would_fail(extra, last, stated):
+    assert extras.missing("module", extra, "python", (3, last), True).remedy.startswith("run: ")
+    assert f"no Python after 3.{last}; set 'python'" in str(
+        extras.missing("module", extra, "python", (3, last + 1), True)
+    )
+
+
+def test_tensorflow_gets_no_numpy_that_it_fails_with():
+    (numpy,) = (found for found in map(Requirement, STATED["tensorflow"]) if found.name == "numpy")
+    assert "2.6.0" not in numpy.specifier
