@@ -26,3 +26,9 @@ def names(target):
 
 def steps(target):
     return [row["step"] for row in target["inputs"]]
+
+
+def contents(path):
+    """The bytes of a file, or of each file in a folder."""
+    files = [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+    return {str(file.relative_to(path)): file.read_bytes() for file in files}

@@ -126,7 +126,7 @@ def _at_least(found: int, asked: int) -> str:
 
 def _export(newest: Checkpoint, origin: str) -> Iterator[str]:
     if newest.format in ("huggingface", "safetensors") or (
-        formats.named(newest.format).averaged_as and not names.groups(newest)[1:]
+        formats.named(newest.format).flattened_as and not names.groups(newest)[1:]
     ):
         output = ", output: build/small" if newest.format == "huggingface" else ""
         yield "# For a copy in half precision:"

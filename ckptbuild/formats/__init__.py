@@ -8,17 +8,18 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import TYPE_CHECKING, cast
 
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, Error
-from ckptbuild.formats.description import HEAD, Format
+from ckptbuild.formats.description import HEAD, Completing, Format, Weights
 from ckptbuild.formats.registry import FORMATS as FORMATS
 from ckptbuild.options import Options
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
-    from ckptbuild.tensors.checkpoint import Checkpoint
+    from ckptbuild.tensors.checkpoint import Checkpoint, Need
     from ckptbuild.tensors.layout import Layout
 
 # What a parser raises on bytes that are not as its format says.
@@ -95,7 +96,23 @@ def read(entry: Entry) -> "Checkpoint":
     with translating(entry):
         checkpoint = named(name).code.read(entry)
         _check_size(checkpoint, entry)
+    if named(checkpoint.format).completing and not checkpoint.rest:
+        from dataclasses import replace
+
+        return replace(checkpoint, rest=cache(partial(_rest, checkpoint, entry)))
     return checkpoint
+
+
+def _rest(checkpoint: "Checkpoint", entry: Entry, need: "Need") -> "Checkpoint":
+    with translating(entry):
+        rest = cast(Completing, named(checkpoint.format).code).rest(checkpoint, entry, need)
+        _check_size(rest, entry)
+    return rest
+
+
+def check_dtype(form: Format, options: Options) -> None:
+    if (dtype := options.view(Weights).dtype) in form.lacks:
+        raise Error(f"the format {form.name} cannot store {dtype}", "remove 'dtype', or choose another format")
 
 
 def _check_size(checkpoint: "Checkpoint", entry: Entry) -> None:
@@ -114,4 +131,6 @@ def layout(name: str, checkpoint: "Checkpoint", options: Options | None = None) 
     if checkpoint.format != name and (odd := [key for key in checkpoint.items if _SURROGATE.search(key)]):
         raise Error(checkpoint.label, f"the name {odd[0]!a} is not Unicode text", "change it with 'rename'")
     own = checkpoint if checkpoint.format == name else replace(checkpoint, native=None)
-    return named(name).code.layout(own, options or Options())
+    check_dtype(named(name), options := options or Options())
+    files = named(name).code.layout(own, options)
+    return own.around(own, files, options) if own.around and own is checkpoint else files

@@ -8,7 +8,7 @@ from ckptbuild.options import Options, Texts, option, size_in_bytes
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
-    from ckptbuild.tensors.checkpoint import Checkpoint, Item
+    from ckptbuild.tensors.checkpoint import Checkpoint, Item, Need
     from ckptbuild.tensors.layout import Layout
 
 HEAD = 512  # bytes of a file that `recognise` is given
@@ -89,6 +89,13 @@ class Structured(Protocol):
         """The keys of what its export holds beside those."""
 
 
+class Completing(Protocol):
+    """The module of a format whose own average holds more than `read` gives."""
+
+    def rest(self, checkpoint: "Checkpoint", entry: Entry, need: "Need") -> "Checkpoint":
+        """The further items, files and notices. The keys of those items begin with a slash."""
+
+
 class Converter(NamedTuple):
     """A script in `frameworks/` that writes a format with the framework itself."""
 
@@ -105,11 +112,20 @@ class Format(NamedTuple):
     export: tuple[type[Options], ...] = ()  # the keys of an export to it; none if it is no export
     about: str = ""  # what that export is, for the reference
     averaged_as: str = ""  # the format of its average, where it is not written itself
+    nested: bool = False  # whether an average of it into a safetensors file keeps each state dict, under its path
+    completing: bool = False  # whether its module is `Completing`
+    weights_only: bool = False  # whether it has no place for an optimizer's state
+    lacks: tuple[str, ...] = ()  # the values of `dtype` that it cannot store
     as_folder: str = ""  # the format that an export takes where its output is a folder
     holds_files: bool = False  # whether side files and further components go into an export
     separate_files: bool = False  # whether its files can be written on different hosts
     structured: bool = False  # whether its module is `Structured`
     converter: Converter | None = None
+
+    @property
+    def flattened_as(self) -> str:
+        """The format in which its average has every state dict under its path."""
+        return "safetensors" if self.nested else self.averaged_as
 
     @property
     def code(self) -> Code:

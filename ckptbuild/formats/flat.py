@@ -11,6 +11,11 @@ def items(tensors: Mapping[str, Tensor]) -> dict[str, Item]:
     return {name: Item(tensor, Role.WEIGHT, name) for name, tensor in tensors.items()}
 
 
+def carried(contents: Mapping[str, Tensor]) -> dict[str, Item]:
+    """Bytes that a writer uses as they are. As items they count in the input's digest, and no `key` can name them."""
+    return {f"/{name}": Item(content, Role.OTHER, f"/{name}") for name, content in contents.items()}
+
+
 def scalars(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that may be a stored step or score."""
     return {name: tensor for name, tensor in tensors.items() if tensor.count == 1}

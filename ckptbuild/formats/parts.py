@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 from ckptbuild import formats, limits, progress
 from ckptbuild.errors import BadFile, Unfinished, listing
-from ckptbuild.formats import huggingface
+from ckptbuild.formats import huggingface, resuming
 from ckptbuild.formats.description import Weights
 from ckptbuild.formats.huggingface import side_files
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import names
-from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
-from ckptbuild.tensors.layout import FileLayout, Finding, Layout, LayoutItem, ShardedLayout
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Need, Role
+from ckptbuild.tensors.layout import FileLayout, Layout, LayoutItem, ShardedLayout, moved
 from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor
 
@@ -219,6 +219,18 @@ def _plain(value: Any) -> str | None:
     return str(value) if isinstance(value, int | float | str) else None
 
 
+def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
+    result = resuming.rest(checkpoint, entry, need)
+    for component in components(checkpoint):
+        if component.checkpoint.rest:
+            own = component.checkpoint.rest(need._replace(optimizer=""))
+            items = {f"/{component.place}{key}": item for key, item in own.items.items()}
+            files = {component.key(name): file for name, file in own.files.items()}
+            result = replace(result, items={**result.items, **items}, files={**result.files, **files})
+            result = replace(result, notices=[*result.notices, *(f"{component.place}: {n}" for n in own.notices)])
+    return result
+
+
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     result: list[LayoutItem] = []
     for component in checkpoint.native:
@@ -239,10 +251,10 @@ def layout(checkpoint: Checkpoint, options: Options) -> Layout:
         if formats.named(own.format).averaged_as:
             result += _as_file(component, {key: checkpoint.items[component.key(key)] for key in own.weights()})
         elif component.is_folder or own.suffix:
-            result += _moved(formats.layout(own.format, own, settings), component.place)
+            result += moved(formats.layout(own.format, own, settings), component.place)
         else:
             folder, prefix = posixpath.split(component.place)
-            result += _moved(formats.layout(own.format, own, settings.replaced(prefix=prefix)), folder)
+            result += moved(formats.layout(own.format, own, settings.replaced(prefix=prefix)), folder)
     return _with_side_files(checkpoint, result)
 
 
@@ -277,7 +289,7 @@ def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Options, 
         component = checkpoint.native[index]
         if component.checkpoint.format == "huggingface":
             bare = Checkpoint(checkpoint.label, "", _unprefixed(component, own), files=_files_of(checkpoint, component))
-            result += _moved(formats.layout("huggingface", bare, options), component.place)
+            result += moved(formats.layout("huggingface", bare, options), component.place)
             files |= {component.key(name): file for name, file in bare.files.items()}
         else:
             result += _as_file(component, own, named=True)
@@ -295,7 +307,7 @@ def _as_file(component: Component, items: Mapping[str, Item], *, named: bool = F
     if not named:
         items = {key: item._replace(name=names.full_name(item)) for key, item in items.items()}
     bare = Checkpoint(component.checkpoint.label, "", _unprefixed(component, items))
-    return _moved(formats.layout("safetensors", bare), f"{component.name}.safetensors") if items else []
+    return moved(formats.layout("safetensors", bare), f"{component.name}.safetensors") if items else []
 
 
 def _files_of(checkpoint: Checkpoint, component: Component) -> dict[str, Tensor]:
@@ -315,16 +327,3 @@ def _with_side_files(checkpoint: Checkpoint, written: Layout) -> Layout:
     inner = {name: file for name, file in checkpoint.files.items() if name in files}
     finding = side_files.report(replace(checkpoint, files=carried | inner))
     return [*files.values(), *(FileLayout(name, [file]) for name, file in carried.items()), finding]
-
-
-def _moved(files: Layout, place: str) -> Layout:
-    def moved(name: str) -> str:
-        return "/".join(filter(None, (place, name)))
-
-    return [
-        file._replace(names=[moved(name) for name in file.names])
-        if isinstance(file, ShardedLayout)
-        else file._replace(name=moved(file.name))
-        for file in files
-        if not isinstance(file, Finding)
-    ]

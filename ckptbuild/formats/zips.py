@@ -6,9 +6,9 @@ offsets past 32 bits go in a zip64 extra field.
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ckptbuild import limits
@@ -18,9 +18,9 @@ from ckptbuild.storage.base import File
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.crc import CRC32
 from ckptbuild.tensors.dtypes import UINT8, DType
-from ckptbuild.tensors.layout import Deferred, Part
+from ckptbuild.tensors.layout import Deferred, Part, size_of
 from ckptbuild.tensors.sources import FileTensor, Hashed, Stored, checksummed
-from ckptbuild.tensors.tensor import Constant, Shape, Tensor, Unpacked
+from ckptbuild.tensors.tensor import Shape, Tensor, Unpacked
 
 if TYPE_CHECKING:
     from zipfile import ZipInfo
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _WIDE = 0xFFFFFFFF
+_END_BYTES = 56 + 20 + 22  # the three records after the directory
 _UTF8, _EPOCH, _ZIP64_VERSION = 0x800, 0x21, 45  # the date is 1980-01-01, so that equal content gives equal bytes
 _ALIGNMENT = 64  # which `torch.load(mmap=True)` relies on
 
@@ -39,14 +40,15 @@ def first_name(head: bytes) -> str:
     return head[_LOCAL.size : _LOCAL.size + int.from_bytes(head[26:28], "little")].decode(errors="replace")
 
 
-class _Bounded:
-    """`zipfile` reads as much as the end of an archive says that its directory has."""
+class Bounded:
+    """`zipfile` and `tarfile` read as much as an archive says that its directory or a header has."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: BinaryIO, limit: int, unit: str) -> None:
+        self.limit, self.unit = limit, unit
         self.stream, self.seek, self.tell, self.seekable = stream, stream.seek, stream.tell, stream.seekable
 
     def read(self, size: int = -1) -> bytes:
-        limits.check(size, limits.HEADER_BYTES, "bytes in a zip directory")
+        limits.check(size, self.limit, self.unit)
         return self.stream.read(size)
 
 
@@ -56,7 +58,7 @@ class Archive:
 
         self.file = file
         self.has_checksums = True
-        stream: Any = _Bounded(file.stream())
+        stream: Any = Bounded(file.stream(), limits.HEADER_BYTES, "bytes in a zip directory")
         with self.translating(Unfinished, "truncated: its zip directory is missing or broken"):
             self.zip = zipfile.ZipFile(stream)
         self.members = {info.filename: info for info in self.zip.infolist()}
@@ -157,44 +159,55 @@ class _Inflated(_ZipMember):
             return spooled(self.name, self.info.file_size, iter(partial(member.read, 1 << 20), b""))
 
 
-def lay_out(members: Iterable[tuple[str, Iterable[bytes | Tensor]]]) -> list[Part]:
+def lay_out(members: Iterable[tuple[str, Iterable[Part]]]) -> list[Part]:
     """The parts of an uncompressed archive. Each member is a name and the pieces of its content."""
     parts: list[Part] = []
-    directory: list[tuple[bytes, list[Hashed], int, int]] = []
+    directory: list[tuple[bytes, Callable[[], int], int, int]] = []
     offset = 0
     for text, content in members:
         name = text.encode()
-        tensors = (Constant(UINT8, (len(piece),), piece) if isinstance(piece, bytes) else piece for piece in content)
-        pieces = [checksummed(tensor, CRC32) for tensor in tensors]
-        size = sum(piece.nbytes for piece in pieces)
+        pieces = [checksummed(piece, CRC32) if isinstance(piece, Tensor) else piece for piece in content]
+        size, checksum = sum(map(size_of, pieces)), cache(partial(_checksum, pieces))
         extra = struct.pack("<HHQQ", 1, 16, size, size) if size >= _WIDE else b""
         padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
         extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        header = Deferred(_LOCAL.size + len(name) + len(extra), partial(_local_header, name, pieces, size, extra))
+        header = Deferred(_LOCAL.size + len(name) + len(extra), partial(_local_header, name, checksum, size, extra))
         parts += [header, *pieces]
-        directory.append((name, pieces, size, offset))
+        directory.append((name, checksum, size, offset))
         offset += header.size + size
-    return [*parts, Deferred(0, partial(_directory, directory, offset))]
+    listed = sum(_CENTRAL.size + len(name) + len(_wide_fields(size, start)) for name, _, size, start in directory)
+    return [*parts, Deferred(listed + _END_BYTES, partial(_directory, directory, offset))]
 
 
-def _fields(name: bytes, pieces: list[Hashed], size: int, extra: bytes) -> tuple[int, ...]:
-    """What the local header and the directory both say of a member."""
-    checksum = 0
+def _checksum(pieces: Iterable[bytes | Hashed | Deferred]) -> int:
+    total = 0
     for piece in pieces:
-        checksum = CRC32.join(checksum, piece.checksum, piece.nbytes)
+        if isinstance(piece, Hashed):
+            total = CRC32.join(total, piece.checksum, piece.nbytes)
+        else:
+            total = zlib.crc32(piece if isinstance(piece, bytes) else piece.make(), total)
+    return total
+
+
+def _wide_fields(size: int, offset: int) -> bytes:
+    wide = [number for number in (size, size, offset) if number >= _WIDE]
+    return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+
+
+def _fields(name: bytes, checksum: int, size: int, extra: bytes) -> tuple[int, ...]:
+    """What the local header and the directory both say of a member."""
     return _ZIP64_VERSION, _UTF8, 0, 0, _EPOCH, checksum, min(size, _WIDE), min(size, _WIDE), len(name), len(extra)
 
 
-def _local_header(name: bytes, pieces: list[Hashed], size: int, extra: bytes) -> bytes:
-    return _LOCAL.pack(b"PK\3\4", *_fields(name, pieces, size, extra)) + name + extra
+def _local_header(name: bytes, checksum: Callable[[], int], size: int, extra: bytes) -> bytes:
+    return _LOCAL.pack(b"PK\3\4", *_fields(name, checksum(), size, extra)) + name + extra
 
 
-def _directory(members: list[tuple[bytes, list[Hashed], int, int]], start: int) -> bytes:
+def _directory(members: list[tuple[bytes, Callable[[], int], int, int]], start: int) -> bytes:
     listing = bytearray()
-    for name, pieces, size, offset in members:
-        wide = [number for number in (size, size, offset) if number >= _WIDE]
-        extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
-        fields = _fields(name, pieces, size, extra)
+    for name, checksum, size, offset in members:
+        extra = _wide_fields(size, offset)
+        fields = _fields(name, checksum(), size, extra)
         listing += _CENTRAL.pack(b"PK\1\2", _ZIP64_VERSION, *fields, 0, 0, 0, 0, min(offset, _WIDE)) + name + extra
     count, size = len(members), len(listing)
     listing += struct.pack(

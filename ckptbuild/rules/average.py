@@ -52,7 +52,9 @@ class Average(Streaming):
             )
         if output.path.endswith(_FOREIGN) and not output.path.endswith(own.own_suffixes):
             raise Error(f"ckptbuild writes no {os.path.splitext(output.path)[1]} files", "change 'output'")
-        return output, formats.asked_by(output.path, from_file=bool(facts.suffix)) or formats.average_of(own)
+        return output, formats.asked_by(output.path, from_file=bool(facts.suffix) or own.nested) or formats.average_of(
+            own
+        )
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
         return self.input(context, member, None if self.options.base else self.destination(member)[1], whole=newest)

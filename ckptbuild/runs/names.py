@@ -36,6 +36,7 @@ _LABELS = {
 _ALIASES = {"last", "best", "latest", "final"}
 # These do not tell one series from another.
 _PLAIN = {"model", "global", "weights", "state", "dict", "pt", "pth", "tar", "bin", "safetensors", "keras", "npz"}
+_PLAIN |= {"zip", "nemo"}
 _PLAIN |= {"val", "valid", "validation", "train", "eval", "test", "nan", "inf", *_ALIASES}
 
 

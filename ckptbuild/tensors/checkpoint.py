@@ -1,6 +1,6 @@
 """A checkpoint: named tensors with their roles, and what its format needs to write it again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
@@ -37,6 +37,13 @@ class Item(NamedTuple):
         return wanted if wanted and self.role is Role.WEIGHT and own.kind == "float" and self.summable else own
 
 
+class Need(NamedTuple):
+    """What an average in a checkpoint's own format asks of it."""
+
+    whole: bool = True  # whether the output takes its structure from this one
+    optimizer: str = ""  # 'keep' or 'average', where the manifest says so outright
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     label: str  # the path, as messages give it
@@ -49,6 +56,17 @@ class Checkpoint:
     notices: Sequence[str] = ()  # about the rest of its folder, for an output that is a folder too
     suffix: str = ""  # of an output in this format; none for a folder
     has_optimizer: bool = True  # False once dropped: a writer then leaves out the optimizer's other state too
+    # What only an output in its own format needs. It is opened on demand, and is no part of any other output's recipe.
+    rest: "Callable[[Need], Checkpoint] | None" = None
+    around: Callable[..., Any] | None = None  # given the result, its layout and the options, adds the trainer's files
+
+    def completed(self, need: Need) -> Self:
+        if self.rest is None:
+            return self
+        rest = self.rest(need)
+        items, files = {**self.items, **rest.items}, {**self.files, **rest.files}
+        notices = [*self.notices, *rest.notices]
+        return replace(self, items=items, files=files, notices=notices, around=rest.around, rest=None)
 
     def with_items(self, items: Mapping[str, Item]) -> Self:
         return replace(self, items=items)

@@ -13,7 +13,7 @@ from ckptbuild.tensors.tensor import Tensor
 class Deferred(NamedTuple):
     """Bytes that are known only after the tensors before them have been written, such as checksums."""
 
-    size: int  # matters only if another part follows
+    size: int  # matters only if another part follows, or the file is a member of an archive
     make: Callable[[], bytes]
 
 
@@ -51,6 +51,21 @@ class Finding(NamedTuple):
 
 LayoutItem = FileLayout | ShardedLayout | CustomFile | Finding
 Layout = Sequence[LayoutItem]
+
+
+def moved(files: Layout, place: str) -> Layout:
+    """The same files at a path inside the output. Findings are about a whole output, so they are left out."""
+
+    def path(name: str) -> str:
+        return "/".join(filter(None, (place, name)))
+
+    return [
+        file._replace(names=[path(name) for name in file.names])
+        if isinstance(file, ShardedLayout)
+        else file._replace(name=path(file.name))
+        for file in files
+        if not isinstance(file, Finding)
+    ]
 
 
 def size_of(part: Part) -> int:

@@ -34,7 +34,7 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             start = end
 
 
-def _fill(tensor: Tensor, start: int, stop: int, out: memoryview, fill: Callable[[Box, Any], None]) -> memoryview:
+def fill_boxes(tensor: Tensor, start: int, stop: int, out: memoryview, fill: Callable[[Box, Any], None]) -> memoryview:
     """Have `fill` write each box into its part of `out`, given as an array with a last axis of an element's bytes."""
     rest = np.frombuffer(out, np.uint8)
     for box in boxes(tensor.shape, start, stop):
@@ -87,7 +87,7 @@ class Assembled(Tensor):
                     array[tuple(place)] = np.frombuffer(data, np.uint8).reshape(*sizes, -1)
                     scratch.used = mark
 
-        return _fill(self, start, stop, out, fill)
+        return fill_boxes(self, start, stop, out, fill)
 
 
 class Indexed(FileTensor):
@@ -103,4 +103,4 @@ class Indexed(FileTensor):
         def fill(box: Box, array: Any) -> None:
             array.reshape(-1)[:] = np.ascontiguousarray(self.get(box)).reshape(-1).view(np.uint8)
 
-        return _fill(self, start, stop, scratch.take((stop - start) * self.dtype.size), fill)
+        return fill_boxes(self, start, stop, scratch.take((stop - start) * self.dtype.size), fill)

@@ -1,4 +1,4 @@
-"""Orbax runs become safetensors files that hold the average of what Orbax restores."""
+"""An Orbax run's average is that of what Orbax restores, as a checkpoint that it restores or as a safetensors file."""
 
 import json
 import shutil
@@ -13,6 +13,9 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 from flax.traverse_util import flatten_dict
 from safetensors.flax import load_file
+from tiny import contents
+
+from ckptbuild.formats.orbax import writer
 
 LOSSES = {10: 0.4, 20: 0.1, 30: 0.2, 40: 0.3}
 
@@ -36,7 +39,9 @@ def restored(project, *steps):
 
 
 def average(project, options=""):
-    project.manifest(f"sources: {{run: run}}\naverages: {{mean: {{from: run, {options}}}}}")
+    project.manifest(
+        f"sources: {{run: run}}\naverages: {{mean: {{from: run, output: build/mean.safetensors, {options}}}}}"
+    )
     assert project.build()["mean"]["output"] == "build/mean.safetensors"
     return load_file(project / "build/mean.safetensors")
 
@@ -183,3 +188,82 @@ def test_a_name_cannot_lead_out_of_the_folder(project):
     listing = project / "saved/_METADATA"
     listing.write_text(listing.read_text().replace('"key": "w"', '"key": "../other/w"'))
     assert "not inside its folder" in project.run("export", "saved", "-o", "out.safetensors", code=1).err
+
+
+def written_back(project, options=""):
+    project.manifest(f"sources: {{run: run}}\naverages: {{mean: {{from: run, {options}}}}}")
+    return project / project.build()["mean"]["output"]
+
+
+def leaves(tree):
+    return bits({jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)})
+
+
+def test_a_manager_restores_the_average(project, run):
+    written_back(project, "last: 3, output: build/averaged/40")
+    newest = ocp.StandardCheckpointer().restore(run / "40/default")
+    with ocp.CheckpointManager(project / "build/averaged") as manager:
+        state = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(newest))
+    assert bits(flatten_dict({"params": state.pop("params")}, sep=".")) == bits(mean(restored(project, 20, 30, 40)))
+    assert leaves(state) == leaves({key: value for key, value in newest.items() if key != "params"})
+
+
+def test_the_bytes_are_the_same_on_every_build_and_from_a_running_sum(project, run):
+    before = contents(written_back(project, "running: true"))
+    shutil.rmtree(project / "build/mean")
+    assert contents(written_back(project, "running: true")) == before
+    for folder in (run, project / "build/mean"):
+        shutil.rmtree(folder)
+    assert contents(written_back(project, "running: true")) == before
+
+
+def test_the_optimizer_is_dropped_and_the_weights_are_cast(project, run):
+    state = ocp.StandardCheckpointer().restore(written_back(project, "optimizer: drop, dtype: bfloat16") / "default")
+    assert set(state) == {"params", "step"}
+    expected = {name: array.astype("bfloat16") for name, array in mean(restored(project, *LOSSES)).items()}
+    assert bits(flatten_dict({"params": state["params"]}, sep=".")) == bits(expected)
+
+
+@pytest.mark.parametrize("storage", [{}, {"use_zarr3": True}, {"use_ocdbt": False}])
+def test_every_kind_of_leaf_is_written_back(project, monkeypatch, storage):
+    def tree(value):
+        params = {
+            "a/b": jnp.full((7, 3), value, "bfloat16"),
+            "d": value * np.arange(700_001.0),
+            "t": jnp.float32(value),
+        }
+        rest = {"step": int(value), "tag": "a", "key": jax.random.key(int(value)), "list": [jnp.ones(2, bool), None]}
+        return {"params": params, **rest}
+
+    monkeypatch.setattr(writer, "CHUNK_BYTES", 2_000_000)
+    for step in (1, 3):
+        save(project.path(f"run/{step}"), tree(float(step)), **storage)
+    state, newest = ocp.PyTreeCheckpointer().restore(written_back(project)), tree(3.0)
+    assert leaves(state["params"]) == leaves(tree(2.0)["params"])
+    assert (state["step"], state["tag"], state["list"][0].tolist(), state["list"][1]) == (3, "a", [True, True], None)
+    assert state["key"] == newest["key"]
+
+
+@pytest.mark.parametrize(
+    "options, items", [("", {"model", "optim", "config"}), ("optimizer: drop", {"model", "config"})]
+)
+def test_the_items_of_a_step_are_written_back(project, options, items):
+    with ocp.CheckpointManager(project / "run") as manager:
+        for step in (1, 3):
+            params = {"kernel": jnp.full((2, 2), float(step))}
+            trees = {"model": params, "optim": optax.adam(0.1).init(params)}
+            saves = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+            manager.save(step, args=ocp.args.Composite(**saves, config=ocp.args.JsonSave({"at": step})))
+    written_back(project, f"output: build/averaged/3, {options}")
+    state = ocp.CheckpointManager(project / "build/averaged").restore(3)
+    assert set(state.keys()) == items
+    assert (state["model"]["kernel"].tolist(), state["config"]) == ([[2, 2], [2, 2]], {"at": 3})
+
+
+def test_a_component_is_written_back(project):
+    for step in (1, 3):
+        for name in ("actor", "critic"):
+            save(project.path(f"run/step-{step}/{name}"), {"w": jnp.full((2, 2), float(step)), "tag": name})
+    for name in ("actor", "critic"):
+        state = ocp.PyTreeCheckpointer().restore(written_back(project) / name)
+        assert (state["w"].tolist(), state["tag"]) == ([[2, 2], [2, 2]], name)

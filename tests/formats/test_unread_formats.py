@@ -96,9 +96,7 @@ def write_zero(path):
 
 
 KNOWN = [
-    ("Stable-Baselines3", zipped("data", "policy.pth", "_stable_baselines3_version")),
     ("a zip archive", zipped("train.py")),
-    ("NeMo", tarred("model_config.yaml")),
     ("a tar archive", tarred("model.pt")),
     ("gzip", holding(gzip.compress(b"weights"))),
     ("bzip2", holding(bz2.compress(b"weights"))),

@@ -20,7 +20,7 @@ from ckptbuild.formats.huggingface.side_files import as_file, is_adapter, is_dif
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
-from ckptbuild.tensors.checkpoint import Checkpoint, Item
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Need
 from ckptbuild.tensors.layout import FileLayout, Layout
 from ckptbuild.tensors.names import by_name
 from ckptbuild.tensors.tensor import Tensor
@@ -183,6 +183,12 @@ def _shard(entry: Entry) -> Checkpoint:
     if shard.format not in ("safetensors", "torch"):
         raise ValueError(f"{entry.name} is neither a safetensors nor a PyTorch file")
     return shard
+
+
+def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
+    from ckptbuild.formats import resuming
+
+    return resuming.rest(checkpoint, entry.parent if entry.is_file() else entry, need, required=True)
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:

@@ -21,11 +21,19 @@ from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, Unpacked, as_shape
 
 Path = tuple[str, ...]
 
-TREE = "_METADATA"
+STEP, TREE = "_CHECKPOINT_METADATA", "_METADATA"
 _NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")
 _PIECE = 1 << 20
 
 _decoding = threading.Lock()  # one whole chunk is in memory at a time, however many checkpoints and threads there are
+
+
+def path_of(leaf: Any) -> Path:
+    return tuple(str(key["key"]) for key in leaf["key_metadata"])
+
+
+def is_array(leaf: Any) -> bool:
+    return leaf["value_metadata"]["value_type"] not in _NOT_ARRAYS
 
 
 class TreeFolder:
@@ -34,6 +42,7 @@ class TreeFolder:
     def __init__(self, folder: Entry) -> None:
         self.folder = folder
         self.listing = (folder / TREE).open()
+        self.metadata = (folder / TREE).json()
         # tensorstore reads behind the entry's back, so every file is looked at now, and a later change is noticed.
         self.files = folder.files()
         self.path = self._download() if is_url(folder.path) else folder.path
@@ -61,8 +70,8 @@ class TreeFolder:
 
     def arrays(self) -> Iterator[tuple[Path, "Array"]]:
         tensorstore = require("tensorstore", "orbax")
-        metadata = (self.folder / TREE).json()
-        if all(leaf["value_metadata"]["value_type"] in _NOT_ARRAYS for leaf in metadata["tree_metadata"].values()):
+        metadata = self.metadata
+        if not any(map(is_array, metadata["tree_metadata"].values())):
             return  # such a tree has no database
         store: dict[str, Any] = {"driver": "file", "path": self.path + "/"}
         if metadata.get("use_ocdbt", "manifest.ocdbt" in self.files):
@@ -79,9 +88,9 @@ class TreeFolder:
         context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 4 << 20}})
         opening = []
         for leaf in metadata["tree_metadata"].values():
-            path, kind = tuple(str(key["key"]) for key in leaf["key_metadata"]), leaf["value_metadata"]["value_type"]
+            path, kind = path_of(leaf), leaf["value_metadata"]["value_type"]
             name = ".".join(path)
-            if kind in _NOT_ARRAYS:
+            if not is_array(leaf):
                 continue
             if leaf["value_metadata"].get("skip_deserialize"):
                 raise BadFile(

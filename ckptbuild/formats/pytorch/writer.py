@@ -9,8 +9,8 @@ from ckptbuild.formats import pickles, zips
 from ckptbuild.formats.pickles import Call, Global, Persistent
 from ckptbuild.formats.pytorch.reader import Native, rebuild_of
 from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, is_module_class, is_storage
-from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.layout import FileLayout, Layout
+from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
+from ckptbuild.tensors.layout import FileLayout, Layout, Part
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View, row_major
 
@@ -28,13 +28,23 @@ def lay_out(checkpoint: Checkpoint) -> Layout:
         raise Error(checkpoint.label, "its objects are nested too deep to write", "export the weights") from None
     except limits.Exceeded as error:
         raise Error(checkpoint.label, f"its copy would be {error}", "export the weights to safetensors") from None
+    return [FileLayout("", _archive(pickle, storages))]
+
+
+def one_tensor(tensor: Tensor) -> list[Part]:
+    """What `torch.save` writes for a tensor by itself."""
+    storages = _Storages(Checkpoint("", "", {"": Item(tensor, Role.OTHER, "")}))
+    return _archive(pickles.dump(storages.rebuild(tensor), 2), storages)
+
+
+def _archive(pickle: bytes, storages: "_Storages") -> list[Part]:
     members: list[tuple[str, Sequence[bytes | Tensor]]] = [
         ("data.pkl", [pickle]),
         ("byteorder", [b"little"]),
         *((f"data/{key}", [tensor]) for tensor, key in storages.keys.items()),
         ("version", [b"3\n"]),
     ]
-    return [FileLayout("", zips.lay_out((f"archive/{name}", content) for name, content in members))]
+    return zips.lay_out((f"archive/{name}", content) for name, content in members)
 
 
 class _Storages:
@@ -54,6 +64,10 @@ class _Storages:
             return self.reference(tensor.base), tensor.offset, tensor.shape, tensor.strides
         return self.reference(tensor), 0, tensor.shape, row_major(tensor.shape)
 
+    def rebuild(self, tensor: Tensor) -> Call:
+        args = (*self.arguments(tensor), False, Call(_ORDERED, ()))
+        return Call(_V2, args) if tensor.dtype in _TYPED else Call(_V3, (*args, Global("torch", tensor.dtype.name)))
+
 
 def _flat(checkpoint: Checkpoint, storages: _Storages) -> bytes:
     state = {}
@@ -61,8 +75,7 @@ def _flat(checkpoint: Checkpoint, storages: _Storages) -> bytes:
         dtype = item.tensor.dtype
         if dtype.kind == "opaque" or dtype.name.startswith("q"):
             raise Error(f"a flat state dict cannot hold '{name}' ({dtype.name})", "leave it out with 'exclude'")
-        args = (*storages.arguments(item.tensor), False, Call(_ORDERED, ()))
-        state[name] = Call(_V2, args) if dtype in _TYPED else Call(_V3, (*args, Global("torch", dtype.name)))
+        state[name] = storages.rebuild(item.tensor)
     return pickles.dump(state, 2)
 
 

@@ -13,11 +13,12 @@ from ckptbuild.formats.description import Flattening
 from ckptbuild.formats.huggingface import configs
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.methods import Method
+from ckptbuild.rules.actions import optimizers
 from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_keys, with_units
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.options import AverageOptions
 from ckptbuild.tensors import average, bases, names, nans, origins, placeholders
-from ckptbuild.tensors.checkpoint import Checkpoint, Role
+from ckptbuild.tensors.checkpoint import Checkpoint, Need, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
 from ckptbuild.tensors.sums import Formula
@@ -54,6 +55,10 @@ class Averaging(Work):
 
     def keyed(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         """The inputs with their `key` applied. At least one must have it."""
+        first = 0 if self.based else len(checkpoints) - 1
+        checkpoints = [self._completed(one, whole=index == first) for index, one in enumerate(checkpoints)]
+        formats.check_dtype(self.format, self.options)
+        optimizers.check(checkpoints[first], self.options, self.format, kept=self._keeps_all(checkpoints[first]))
         result = [with_keys(checkpoint, keys) for checkpoint, keys in zip(checkpoints, self.keys, strict=False)]
         if all(new is old for new, old in zip(result, checkpoints, strict=True)):
             names.with_key(checkpoints[-1], self.keys[-1])
@@ -85,7 +90,7 @@ class Averaging(Work):
         origins.check(inputs, self.policy, allow=self.options.unrelated == "allow")
 
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
-        checkpoint = with_units(with_keys(checkpoint, keys))
+        checkpoint = with_units(with_keys(self._completed(checkpoint, whole=whole), keys))
         if not whole:
             combined = {
                 name: checkpoint.items[key].tensor for name, key in sorted(self.policy.combined(checkpoint).items())
@@ -96,9 +101,13 @@ class Averaging(Work):
             f"/{n}": file for n, file in checkpoint.files.items()
         }
 
+    def _completed(self, checkpoint: Checkpoint, *, whole: bool) -> Checkpoint:
+        wanted = self.format.name == checkpoint.format and (whole or not self.based)
+        return checkpoint.completed(Need(whole, optimizers.asked(self.options))) if wanted else checkpoint
+
     def _keeps_all(self, newest: Checkpoint) -> bool:
         own = formats.named(newest.format)
-        return self.format == own or (self.format.name == own.averaged_as and "optimizer" in self.options.given)
+        return self.format == own or (self.format.name == own.flattened_as and "optimizer" in self.options.given)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
         if self.based:
@@ -133,10 +142,10 @@ class Averaging(Work):
         """The layout of the average in the output's format."""
         if self.format.name == result.format:
             return formats.layout(result.format, result, self.options)
-        if self.format.name != formats.named(result.format).averaged_as:
+        if self.format.name != formats.named(result.format).flattened_as:
             keys = own if len(own := self.keys[0 if self.based else -1]) > 1 else []
             return Exporting(Flattening(nonfinite="allow"), self.format, [keys]).lay_out([result])  # checked already
-        # Its own format cannot be written, so each state dict goes under its path in a flat file.
+        # Each state dict goes under its path in a flat file.
         several = len(names.groups(result)) > 1
         items = {
             k: i

@@ -71,6 +71,10 @@ class Exporting(Work):
 
     def _check(self, label: str, offered: Mapping[str, Item], chosen: Mapping[str, Item], given: Iterable[str]) -> None:
         placeholders.refuse(label, chosen.values())
+        if self.options.optimizer == "keep" and all(item.role is not Role.OPTIMIZER for item in offered.values()):
+            raise Error(
+                label, "no optimizer state lies among its tensors, so none can be exported", "remove 'optimizer'"
+            )
         for item in chosen.values():
             if item.packed:
                 raise Error(

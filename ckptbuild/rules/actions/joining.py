@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ckptbuild import progress
 from ckptbuild.adapters import join, peft
 from ckptbuild.errors import Error
+from ckptbuild.rules.actions import optimizers
 from ckptbuild.rules.actions.averaging import Averaging
 from ckptbuild.tensors import average
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -18,6 +19,9 @@ class Joining(Averaging):
         join.refuse_variants(inputs)
 
     def combined(self, inputs: Sequence[Checkpoint], formula: Formula) -> Checkpoint:
+        if asked := optimizers.asked(self.options):
+            fact = f"adapters of different runs are joined at a new rank, so 'optimizer: {asked}' cannot be honoured"
+            raise Error(fact, "remove 'optimizer'")
         policy = replace(self.policy, copy=[*self.policy.copy, peft.FACTOR.pattern + "$"])
         joined = join.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
         if self.format.name != joined.format:

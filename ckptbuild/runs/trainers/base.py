@@ -15,7 +15,14 @@ if TYPE_CHECKING:
 _STEPS = (
     *("global_step", "global_steps", "step", "steps", "iteration", "iterations", "iter", "iter_num", "num_updates"),
     *("batch_idx_train", "optimizer_history.-1.num_updates", "meta.iter", "state.timestamp.Timestamp.batch"),
-    *("optimizer/iterations", "optimizer/_iterations", "optimizer/iter", "ss_steps"),
+    *(
+        "optimizer/iterations",
+        "optimizer/_iterations",
+        "optimizer/iter",
+        "ss_steps",
+        "num_timesteps",
+        "train_state.step",
+    ),
 )
 _EPOCHS = ("epoch", "cur_epoch", "current_epoch", "extra_state.train_iterator.epoch", "meta.epoch")
 _MOST_METRICS = 200
