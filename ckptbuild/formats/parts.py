@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ckptbuild import formats, limits, progress
 from ckptbuild.errors import BadFile, Unfinished, listing
-from ckptbuild.formats import huggingface, resuming
+from ckptbuild.formats import flat, huggingface, resuming
 from ckptbuild.formats.description import Weights
 from ckptbuild.formats.huggingface import side_files
 from ckptbuild.options import Options
@@ -224,7 +224,7 @@ def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
     for component in components(checkpoint):
         if component.checkpoint.rest:
             own = component.checkpoint.rest(need._replace(optimizer=""))
-            items = {f"/{component.place}{key}": item for key, item in own.items.items()}
+            items = flat.carried({component.place + key: item.tensor for key, item in own.items.items()})
             files = {component.key(name): file for name, file in own.files.items()}
             result = replace(result, items={**result.items, **items}, files={**result.files, **files})
             result = replace(result, notices=[*result.notices, *(f"{component.place}: {n}" for n in own.notices)])

@@ -27,10 +27,10 @@ STEPS = (8, 16, 24)
 def trained(tmp_path_factory):
     folder, small = (
         tmp_path_factory.mktemp("baselines"),
-        {"policy_kwargs": {"net_arch": [4]}, "seed": 0, "batch_size": 4},
+        {"seed": 0, "batch_size": 4},
     )
-    ppo = PPO("MlpPolicy", "CartPole-v1", n_steps=4, n_epochs=1, **small)
-    sac = SAC("MlpPolicy", "Pendulum-v1", learning_starts=4, buffer_size=50, **small)
+    ppo = PPO("MlpPolicy", "CartPole-v1", n_steps=4, n_epochs=1, policy_kwargs={"net_arch": [4]}, **small)
+    sac = SAC("MlpPolicy", "Pendulum-v1", learning_starts=4, buffer_size=50, policy_kwargs={"net_arch": [4]}, **small)
     for model in (ppo, sac):
         model.learn(24, CheckpointCallback(8, str(folder / type(model).__name__)))
     return folder

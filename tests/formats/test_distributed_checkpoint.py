@@ -1,8 +1,10 @@
 """What several ranks save with torch.distributed.checkpoint is averaged as the whole tensors that PyTorch loads."""
 
+import contextlib
 import io
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -26,7 +28,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
-rank, folder = int(sys.argv[1]), sys.argv[2]
+# RANKS
 dist.init_process_group("gloo", store=dist.FileStore(folder + "/store", 2), rank=rank, world_size=2)
 mesh = init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
@@ -65,7 +67,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-rank, folder = int(sys.argv[1]), sys.argv[2]
+# RANKS
 dist.init_process_group("gloo", store=dist.FileStore(folder + "/store", 3), rank=rank, world_size=3)
 model = torch.nn.Sequential(torch.nn.Linear(800, 701), torch.nn.BatchNorm1d(701), torch.nn.Linear(701, 1))
 fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
@@ -82,14 +84,29 @@ os._exit(0)
 """
 
 
+# The ranks are forked, so that PyTorch is imported once.
+FORK = """
+import torch._dynamo
+count, folder = int(sys.argv[1]), sys.argv[2]
+children = []
+for rank in range(count):
+    if not (child := os.fork()):
+        break
+    children.append(child)
+else:
+    sys.exit(any(os.wait()[1] for _ in children))
+"""
+
+
 def on_ranks(script, count, folder):
     loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank), folder], env=loopback) for rank in range(count)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0] * count
-    finally:
-        for rank in ranks:
-            rank.kill()
+    command = [sys.executable, "-c", script.replace("# RANKS", FORK), str(count), folder]
+    with subprocess.Popen(command, env=loopback, start_new_session=True) as ranks:
+        try:
+            assert ranks.wait(300) == 0
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(ranks.pid, signal.SIGKILL)
     return folder
 
 

@@ -224,6 +224,7 @@ def test_the_optimizer_is_dropped_and_the_weights_are_cast(project, run):
     assert bits(flatten_dict({"params": state["params"]}, sep=".")) == bits(expected)
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info")
 @pytest.mark.parametrize("storage", [{}, {"use_zarr3": True}, {"use_ocdbt": False}])
 def test_every_kind_of_leaf_is_written_back(project, monkeypatch, storage):
     def tree(value):

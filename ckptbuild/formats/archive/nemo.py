@@ -115,7 +115,7 @@ def _members(file: File) -> tuple[dict[str, archive.Member], _Container]:
             stream.seek(tar.offset)
         for piece in _pieces(stream, max(file.size, _PIECE) * 2):
             if any(piece):
-                raise ValueError("it has a broken header, or bytes after its last member")
+                raise EOFError("it has a broken header, or bytes after its last member")
             zeros += len(piece)
         if zeros < _RECORD:
             raise EOFError("it has no end")
