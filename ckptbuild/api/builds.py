@@ -10,6 +10,7 @@ from typing import Any
 from ckptbuild import environment
 from ckptbuild.engine import build as engine
 from ckptbuild.engine.outcome import Listener, Outcome
+from ckptbuild.engine.schedule import Failures
 from ckptbuild.engine.target import Settings
 from ckptbuild.errors import Error
 from ckptbuild.manifest import load
@@ -49,10 +50,11 @@ def run(
     names: Sequence[str],
     settings: Settings,
     listener: Listener,
-    failures: engine.Failures | None = None,
+    failures: Failures | None = None,
 ) -> list[Outcome]:
     settings = replace(settings, cache=cache_location(settings.cache))
-    outcomes = engine.build(manifest, manifest.select(names), settings, listener, failures)
+    pinned = [name for name in names if name in manifest.targets]
+    outcomes = engine.build(manifest, manifest.select(names), settings, listener, failures, pinned)
     if not settings.dry_run:
         manifest.remember()
     return outcomes

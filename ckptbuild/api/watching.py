@@ -10,7 +10,7 @@ from dataclasses import replace
 import watchfiles
 
 from ckptbuild.api import builds
-from ckptbuild.engine.build import Failures
+from ckptbuild.engine.schedule import Failures
 from ckptbuild.engine.outcome import Listener
 from ckptbuild.engine.target import Settings
 from ckptbuild.engine.workspace import FOLDER

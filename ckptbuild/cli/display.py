@@ -4,15 +4,18 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from textwrap import indent
 from typing import TYPE_CHECKING, Self, TextIO
 
-from ckptbuild.cli.reply import Reply, printable, size_text, tally
+from ckptbuild.cli.reply import Reply, printable, ranking, size_text, table, tally
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.errors import listing
 from ckptbuild.progress import Progress
 
 if TYPE_CHECKING:
     from ckptbuild.cli.bars import Bars
+
+_RANKED = 10  # candidates in an evaluation's table
 
 
 def line(outcome: Outcome, width: int = 0) -> str:
@@ -74,6 +77,8 @@ class Display(Listener):
             self.say(f"{outcome.name}: {outcome.error}", sys.stderr)
         elif not self.args.quiet and (outcome.state != "fresh" or self.fresh_too):
             self.say(line(outcome, self.width), sys.stderr if self.args.json else sys.stdout)
+        if outcome.scores and not self.args.quiet and (outcome.state != "fresh" or self.args.verbose):
+            self.say(indent(table(ranking(outcome, None if self.args.verbose else _RANKED)), "    "), sys.stderr if self.args.json else sys.stdout)
 
     def reply(self, outcomes: Sequence[Outcome]) -> Reply:
         if summary := getattr(self.args, "summary", None):

@@ -10,7 +10,7 @@ from ckptbuild.errors import UsageError
 from ckptbuild.manifest import load, schema
 from ckptbuild.manifest.document import Document, scalar
 
-_NOT_FLAGS = ("from", "output", "matrix")
+_NOT_FLAGS = ("from", "output", "matrix", "sliding", "keep")
 
 
 def _keys(kind: str) -> dict[str, dict[str, Any]]:

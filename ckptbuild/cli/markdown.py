@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ckptbuild.cli.reply import URGENCY, clipped, one_line, printable, size_text, tally
+from ckptbuild.cli.reply import URGENCY, clipped, one_line, printable, ranking, size_text, tally
 from ckptbuild.engine.outcome import Outcome
 from ckptbuild.errors import listing
 
 # GitHub drops a summary of over 1 MiB.
 _ROWS, _CELL = 200, 300
+_RANKED = 20
 _ERRORS, _ERROR = 20, 4000
 _PLAIN = re.compile(r"[A-Za-z0-9 ,.'()-]*")
 
@@ -27,6 +28,10 @@ def _lines(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield from (f"| {' | '.join(_cells(outcome))} |" for outcome in ranked[:_ROWS])
     if ranked[_ROWS:]:
         yield from ("", f"Not listed: {tally(ranked[_ROWS:])}.")
+    for outcome in [outcome for outcome in ranked if outcome.scores][:_ERRORS]:
+        header, *rows = ranking(outcome, _RANKED)
+        yield from ("", f"Scores of {_code(outcome.name)}:", "", f"| {' | '.join(map(_text, header))} |")
+        yield from ("| --- " * len(header) + "|", *(f"| {' | '.join(map(_text, row))} |" for row in rows))
     said = [f"{one.name}: {text}" for one in ranked for text in (one.error, *one.notices) if text]
     for text in said[:_ERRORS]:
         fence = _fence(text := clipped(printable(text), _ERROR), 3)

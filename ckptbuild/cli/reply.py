@@ -49,6 +49,20 @@ def tally(outcomes: Sequence[Outcome]) -> str:
     return ", ".join(f"{counts[state]} {state}" for state in states if counts[state]) or "no targets"
 
 
+def ranking(outcome: Outcome, most: int | None) -> list[list[str]]:
+    """An evaluation's best candidates under a header. The best plain checkpoint is among them, to compare with."""
+    rows, plain = outcome.scores, {row["path"] for row in outcome.inputs}
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    places = list(range(len(rows)))[:most]
+    places += [place for place, row in enumerate(rows) if row["candidate"] in plain][:1]
+
+    def cell(value: object) -> str:
+        return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else one_line(str(value))
+
+    body = [[str(place + 1), *(cell(rows[place].get(name)) for name in names)] for place in sorted(set(places))]
+    return [["rank", *map(one_line, names)], *body]
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Rows of equal length, in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,13 +1,14 @@
 """A cache of outputs by content, in a folder or at a URL, that any number of builds may share.
 
-`v1/results/<key>` is a target's record and the digests of its files; `v1/files/<digest>` is a file. Each appears whole,
-files before the result that names them, and is checked when read. So a loss or a race is only ever a miss.
+`v1/results/<key>` is a target's record and the digests of its files; `v1/files/<digest>` is a file, and
+`v1/scores/<key>` is what an evaluation printed. Each appears whole, files before the result that names them, and is checked when read. So a loss or a race is only ever a miss.
 """
 
 import json
 import os
 import re
 import stat
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -124,6 +125,22 @@ class Cache:
                 for kind, names in (("results", set(results)), ("files", set(sealed.files.values()))):
                     with suppress(OSError):  # they may be another user's
                         durable.remove_rivals(self._at(kind).path, names)
+        except (Error, OSError) as error:
+            progress.notice(f"not stored in the cache ({error})", passing=True)
+
+    def scores(self, key: str) -> dict[str, float | None] | None:
+        with suppress(*_DAMAGE):
+            stored = self._at("scores", key).json()
+            if digests.of_value([key, stored["scores"]]) == stored["check"]:
+                return dict(stored["scores"])
+        return None
+
+    def keep_scores(self, key: str, scores: dict[str, float | None]) -> None:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                with open(note := os.path.join(folder, key), "w", encoding="utf-8") as file:
+                    json.dump({"scores": scores, "check": digests.of_value([key, scores])}, file)
+                self._upload(note, self._at("scores", key))
         except (Error, OSError) as error:
             progress.notice(f"not stored in the cache ({error})", passing=True)
 

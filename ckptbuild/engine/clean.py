@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ckptbuild.engine.publish import staging
+from ckptbuild.engine.publish import remove
 from ckptbuild.engine.retention import Retention, Verdict
 from ckptbuild.engine.target import Settings
 from ckptbuild.engine.workspace import Project, Workspace
@@ -30,7 +30,6 @@ def clean(project: Project, names: Sequence[str], waiting: Callable[[], None], *
         for path in () if dry_run else outputs:
             workspace.sweep(path)
             if verdicts.get(path) is Verdict.REPLACEABLE:
-                with staging(workspace, path) as aside:
-                    os.rename(path, aside)  # a folder goes whole, or not at all
+                remove(workspace, path)
     kinds = (Verdict.REPLACEABLE, Verdict.EDITED, Verdict.IRREPLACEABLE)
     return Cleaned(*([outputs[path] for path, verdict in verdicts.items() if verdict is kind] for kind in kinds))

@@ -8,9 +8,9 @@ from ckptbuild.engine import staleness
 from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.outcome import Outcome, State
 from ckptbuild.engine.retention import Retention
-from ckptbuild.engine.target import Build, Context, Input, Keep, Result, Settings, Target
+from ckptbuild.engine.target import Build, Context, Input, Keep, Missing, Result, Settings, Target
 from ckptbuild.engine.workspace import CONTENT, Workspace
-from ckptbuild.errors import Cancelled, Error, InputChanged, TooFew
+from ckptbuild.errors import Cancelled, Error, InputChanged, TooFew, listing
 from ckptbuild.progress import Progress
 from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import Entry, relative, resolve, verify
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Job:
-    def __init__(self, target: Target, workspace: Workspace, settings: Settings) -> None:
+    def __init__(self, target: Target, workspace: Workspace, settings: Settings, *, needed: bool = False) -> None:
         self.target = target
         self.workspace = workspace
         self.settings = settings
@@ -30,6 +30,10 @@ class Job:
         self.record = workspace.lock.targets.get(target.name)
         self.plan: Build | None = None
         self.failure_key: object = None  # all that decides whether the plan succeeds
+        self.needed = needed or not target.transient  # whether it is stale without its file
+        self.missing: list[str] = []  # the outputs that it needs and that were not kept
+        self.shared: set[str] = set()  # the inputs that it can read along with other jobs
+        self.concluded = False  # whether `record` describes its output
         self.began = time.monotonic()
         self.outcome = Outcome(target.name, "stale")
         if self.record:
@@ -42,6 +46,9 @@ class Job:
         try:
             with self.progress.active():
                 self._check(Context(self.workspace, self.settings, outputs))
+        except Missing as missing:
+            self.missing = missing.args[0]
+            self.outcome.reasons = [f"it needs {listing(self.missing, 3)}"]
         except Exception as error:
             self.fail(error)
         self._take_notices()
@@ -56,7 +63,8 @@ class Job:
             return self._keep(keep)
         reasons = ["forced"] if self.settings.force else staleness.of_recipe(target, record)
         if record and not self.settings.force:
-            reasons += staleness.of_output(workspace, record, plan.output)
+            if self.needed or plan.output.afresh().exists():
+                reasons += staleness.of_output(workspace, record, plan.output)
             reasons += staleness.of_inputs(workspace, plan, record, decided=bool(reasons))
         if record and not (reasons or plan.reasons):
             # The same content may now go by other names.
@@ -72,8 +80,11 @@ class Job:
         else:
             outcome.reasons, outcome.output, outcome.summary = reasons or plan.reasons, plan.output.label, plan.summary
             outcome.inputs = [_shown({"path": item.entry.label, **item.notes}) for item in plan.inputs]
-            stamps = [(item.entry.path, item.entry.stamp) for item in (*plan.inputs, *plan.needs)]
+            stamps = [(item.entry.path, item.entry.afresh().stamp) for item in (*plan.inputs, *plan.needs)]
             needs = [item.digest for item in plan.needs]
+            made = (item for item in (*plan.inputs, *plan.needs) if item.origin)
+            self.missing = [i.origin for i in made if workspace.targets[i.origin].transient and not context.outputs[i.origin].afresh().exists()]
+            self.shared = {item.entry.path for item in plan.inputs if plan.shares and not self.settings.scheduler}
             self.failure_key = target.recipe, target.environment, stamps, needs, plan.output.afresh().stamp
         return None
 
@@ -88,7 +99,11 @@ class Job:
         return keep and (keep._replace(record=keep.record | {"outranks": new["outranks"]}) if new is record else keep)
 
     def _keep(self, keep: Keep) -> None:
-        self.progress.notices.append(f"kept: {keep.reason}")
+        if self.target.transient and self.needed and not self.workspace.entry(keep.record["output"]).exists():
+            raise Error("it was not kept, and its checkpoints are gone", "it cannot be made again")
+        if not self.target.is_final:
+            self.progress.notices.append(f"kept: {keep.reason}")
+        self.workspace.final.add(self.target.name)
         self.outcome.reasons = []
         self.conclude(keep.record, "fresh")
 
@@ -108,24 +123,25 @@ class Job:
 
         plan, workspace = self.plan, self.workspace
         assert plan is not None
-        cache = Cache(self.settings.cache) if self.settings.cache and plan.cacheable else None
+        cache = Cache(self.settings.cache) if self.settings.cache and plan.cacheable and not self.target.transient else None
         with publish.staging(workspace, plan.output.path) as staged:
             hit = self._restore(cache, plan, staged) if cache and not self.settings.force else None
-            record, sealed, state = (*hit, None) if hit else self._act(plan, staged)
+            record, sealed, result = (*hit, Result()) if hit else self._act(plan, staged)
             self._verify(plan)
             if cache and not hit:
                 cache.keep(self._cache_key(plan), record, sealed, plan.inputs)
             self.progress.advance(0)
             record = self._with_location(record)
             if sum_only:
-                return publish.commit_state(state, plan.output)
+                return publish.commit_state(result.state, plan.output)
             if keep := self.retention.rather_than(self.target, record):
                 for text in self.progress.lasting():  # they are about a result that is thrown away
                     self.progress.notices.remove(text)
                 return self._keep(keep._replace(record=keep.record | {"outranks": self._cache_key(plan)}))
             verdict = self.retention.judge(plan.output.path, record)
-            publish.publish(workspace, sealed, record, plan.output, verdict, state, overwrite=self.settings.overwrite)
-        return self.conclude(record, "restored" if hit else "built")
+            publish.publish(workspace, sealed, record, plan.output, verdict, result.state, overwrite=self.settings.overwrite)
+        self.conclude(record, "restored" if hit else "built")
+        return self.fail(result.failure) if result.failure else None
 
     def _restore(self, cache: "Cache", plan: Build, staged: str) -> "tuple[Record, Sealed] | None":
         if not cache.knows(plan.inputs, self.workspace.memo) and plan.streams:
@@ -141,7 +157,7 @@ class Job:
         names: Any = {"summary": plan.summary, "output": plan.output.label, "recipe": self.target.recipe}
         return stored | names | {"inputs": self._rows(plan.inputs, stored["inputs"])}, sealed
 
-    def _act(self, plan: Build, staged: str) -> "tuple[Record, Sealed, str | None]":
+    def _act(self, plan: Build, staged: str) -> "tuple[Record, Sealed, Result]":
         from ckptbuild.engine import publish
 
         started = time.time_ns()
@@ -157,7 +173,7 @@ class Job:
             record["details"] = dict(result.details)
         if lasting := self.progress.lasting():
             record["notices"] = list(map(self.workspace.masked, lasting))
-        return record, sealed, result.state
+        return record, sealed, result
 
     def _cache_key(self, plan: Build) -> str:
         target, memo = self.target, self.workspace.memo
@@ -217,7 +233,8 @@ class Job:
 
     def conclude(self, record: Record, state: State) -> None:
         self.record, outcome = record, self.outcome
-        outcome.state = state
+        outcome.state, self.concluded = state, True
+        vars(outcome).update(self.target.table(record))
         outcome.output, outcome.summary, outcome.size = record["output"], record["summary"], record["size"]
         outcome.inputs = [_shown(row) for row in record["inputs"] if not row.get("unused")]
         outcome.details = record.get("details", {})

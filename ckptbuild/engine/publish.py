@@ -46,6 +46,11 @@ def staging(workspace: Workspace, output: str) -> Iterator[str]:
                 durable.remove(folder)
 
 
+def remove(workspace: Workspace, output: str) -> None:
+    with staging(workspace, output) as aside:
+        os.rename(output, aside)  # a folder goes whole, or not at all
+
+
 def seal(staged: str) -> Sealed:
     """Hash while the last of it is flushed."""
     failures: list[OSError] = []

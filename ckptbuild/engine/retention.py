@@ -48,7 +48,7 @@ class Retention:
         """An intact output stands when its source is empty, and one chosen by scores also when too few are left."""
         for old in self._intact(target):
             lost = list(self._lost(old, None))
-            if lost and target.rank(old.record):
+            if lost and (target.is_final or target.rank(old.record)):
                 return Keep("the trainer has deleted some of its inputs, and too few remain", old.record)
             if lost and isinstance(error, NoCheckpoints):
                 return Keep(f"its checkpoints are gone ({error.problem})", old.record)
@@ -56,6 +56,10 @@ class Retention:
 
     def rather_than(self, target: Target, new: Record) -> Keep | None:
         """An intact output that cannot be made again, and is no worse than the new one of its own recipe."""
+        paths = {row["path"] for row in new["inputs"]}
+        for old in self._intact(target) if target.is_final else ():
+            if any(row["path"] not in paths for row in self._lost(old, None)):
+                return Keep("the trainer has deleted some of its inputs", old.record)
         if self.settings.force or not (target.rank(new) or self.settings.interval):
             return None
         for old in self._intact(target):
@@ -77,10 +81,18 @@ class Retention:
         mine = _lineage(target.rule, target.recipe, target.environment, target.source_location)
         for output in target.outputs:
             if self.workspace.wrote(output.path):
-                for old in self.workspace.provenances(output.path, self.workspace.content(output.path)):
+                for old in self.workspace.provenances(output.path, self._digest_at(output.path)):
                     if _lineage_of(old.record) == mine:
                         yield old._replace(record=old.record | {"recipe": target.recipe, "output": output.label})
                         break
+
+    def _digest_at(self, path: str) -> str | None:
+        """Of an output's bytes, or of those that it had if it is not kept."""
+        workspace = self.workspace
+        if (digest := workspace.content(path)) is None:
+            names = (name for name in workspace.owners.get(workspace.real(path), ()) if workspace.targets[name].transient)
+            return next((workspace.lock.targets[name]["digest"] for name in names if name in workspace.lock.targets), None)
+        return digest
 
     def _leads_back(self, old: Provenance, path: str) -> bool:
         """Two outputs may each have been copied from the other, and then neither can be made again that way."""
@@ -113,9 +125,13 @@ class Retention:
         for row in rows:
             if upstream := old.upstream.get(row["path"]):
                 path, digest = resolve(workspace.root, upstream[0]), upstream[1]
-                if (present := workspace.content(path)) != digest:  # then it is as safe as that output was
-                    heir = next(workspace.provenances(path, present), None) if successor else None
-                    if self._can_go(workspace.provenances(path, digest), heir.record if heir else None, (*trail, old)):
+                if workspace.content(path) != digest:  # then it is as safe as that output was
+                    ways, heir = list(workspace.provenances(path, digest)), next(workspace.provenances(path, self._digest_at(path)), None)
+                    moved_on = heir and ways and heir.record["digest"] != digest and _lineage_of(heir.record) == _lineage_of(ways[0].record)
+                    if "judge" in row and moved_on:  # the winner of an evaluation, which no target gives any more
+                        yield row
+                        continue
+                    if self._can_go(ways, heir.record if heir and successor else None, (*trail, old)):
                         continue
             elif successor and not rule.accumulates and _is_passed(row, record["inputs"], successor["inputs"]):
                 continue

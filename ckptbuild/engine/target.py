@@ -1,7 +1,7 @@
 """What the engine needs of a rule: a recipe, a plan for this moment, and an action."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +27,10 @@ class Settings:
     scheduler: str | None = None
     verbose: bool = False
     interval: float | None = None  # under `watch`, the most seconds between looks
+
+
+class Missing(Exception):
+    """Its argument names the targets with `keep: false` whose outputs must be made before a plan can be."""
 
 
 class Input:
@@ -72,6 +76,7 @@ class Result(NamedTuple):
     details: Mapping[str, Any] = {}  # findings to keep with the output's record, as JSON
     notes: Sequence[Mapping[str, Any]] = ()  # for each input's row, such as the weight that a search gave it
     discovered: Sequence[str] = ()  # files that it turned out to read
+    failure: Exception | None = None  # fails the target, though its output is published
     state: str | None = None  # a staged file to put at `<output>.state`
 
 
@@ -88,6 +93,7 @@ class Build:
     reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
     hidden: str = ""  # a digest of the values from the environment that a shell sees
     streams: bool = False  # whether the action costs little more than measuring the inputs, and measures them too
+    shares: bool = False  # whether it can be written in one pass with others that read the same inputs
     names_count: bool = False  # whether the paths of the inputs and the output's name are part of the result
 
 
@@ -131,6 +137,9 @@ class Target(ABC):
     after: list[str]
     outputs: list[Entry]  # the paths that its output may have; a default's suffix depends on the inputs
     writes_one_checkpoint = False  # otherwise a folder that it writes may be a run
+    transient = False  # whether its output exists only while something needs it
+    is_final = False  # whether it is never made again from other inputs
+    scored: Collection[str] = ()  # the targets that it evaluates. It goes on without those that fail.
     accumulates = False  # whether it keeps a sum of its inputs, and so must see each before the trainer deletes it
 
     @abstractmethod
@@ -139,6 +148,18 @@ class Target(ABC):
     @abstractmethod
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
         """Whether what is at `entry` is still the input that a row of its record describes."""
+
+    def score_now(self, context: Context, name: str, record: Record) -> bool:
+        """Evaluate one of `scored` as soon as it is made. Returns whether its file is no longer needed for that."""
+        return False
+
+    def winners(self, context: Context) -> Collection[str]:
+        """The best so far of `scored`."""
+        return ()
+
+    def table(self, record: Record) -> dict[str, Any]:
+        """An outcome's `scores` and `ranked_by`."""
+        return {}
 
     def rank(self, record: Record) -> Rank | None:
         return None

@@ -65,9 +65,14 @@ class Workspace:
         self.memo = Memo(home.memo, forgetful=forgetful)
         self.real_folder = cache(os.path.realpath)
         self.in_output = cache(self._in_output)
-        self.current = {self.real(output.path) for target in self.targets.values() for output in target.outputs}
+        self.owners: dict[str, list[str]] = {}  # the targets that may write at each real path
+        for name, target in self.targets.items():
+            for output in target.outputs:
+                self.owners.setdefault(self.real(output.path), []).append(name)
+        self.current = set(self.owners)
         self.current.add(self.real(home.lock))
         self.locked: dict[str, list[Record]] = {}  # by the output's real path, as the lock was when it was read
+        self.final: set[str] = set()  # the targets that this build has found cannot be made again
         self.written: dict[str, set[str]] = {}
         for record in (*self.lock.targets.values(), *self.lock.retired.values()):
             self.locked.setdefault(path := self.real(self.entry(record["output"]).path), []).append(record)

@@ -13,8 +13,10 @@ from ckptbuild.manifest import schema
 from ckptbuild.manifest.document import Document, Path, as_text
 from ckptbuild.manifest.variables import Variables
 from ckptbuild.rules.options import kinds
+from ckptbuild.storage import globs
 
 SECTIONS = {kind.section: name for name, kind in kinds().items()}
+STEP = "${step}"  # left in the output of a sliding target, until its windows are known
 _TARGET_BYTES = 1000  # about what the smallest target takes in memory
 
 
@@ -33,8 +35,9 @@ class Expansion(NamedTuple):
     groups: dict[str, list[str]]  # what each target's name stands for: itself, or all of its matrix
 
 
-def expand(document: Document, overrides: Mapping[str, Any]) -> Expansion:
+def expand(document: Document, root: str, overrides: Mapping[str, Any]) -> Expansion:
     top = {} if document.value is None else document.value
+    top = {key: value for key, value in top.items() if not key.startswith("x-")} if isinstance(top, dict) else top
     known = ("vars", *SECTIONS)
     if not isinstance(top, dict) or any(key not in known or not isinstance(top[key] or {}, dict) for key in top):
         outline = (
@@ -54,9 +57,9 @@ def expand(document: Document, overrides: Mapping[str, Any]) -> Expansion:
         for section in top
         if section != "vars"
         for name, value in (top[section] or {}).items()
-        for full_name, local in _cases(document, real, (section, name), value)
+        for full_name, local in _cases(document, root, real, (section, name), value)
     ]
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, list[str]] = {name: [] for section in top if section not in ("vars", "sources") for name in top[section] or ()}
     for (section, name), full_name, _, _ in cases:
         if section != "sources":
             groups.setdefault(name, []).append(full_name)
@@ -87,7 +90,7 @@ def _check_names(document: Document, top: dict[str, Any]) -> None:
 
 
 def _cases(
-    document: Document, variables: Variables, path: tuple[str, str], value: Any
+    document: Document, root: str, variables: Variables, path: tuple[str, str], value: Any
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """The name and the matrix values of each target that a declaration gives."""
     if not isinstance(value, dict) or "matrix" not in value or path[0] == "sources":
@@ -99,17 +102,30 @@ def _cases(
     if variables.environment:
         raise document.error(place, "a matrix's values go into the lock, so none may come from ${env...}", "use --set")
     axes = list(matrix.values()) if isinstance(matrix, dict) else []
-    if not axes or not all(type(a) is list and a and all(isinstance(v, str | int | float) for v in a) for a in axes):
+    if not axes or not all(map(_is_axis, axes)):
         schema.validate(document, [(place, "matrix", matrix)])
+    axes = [globs.wildcard_texts(root, axis["glob"]) if isinstance(axis, dict) else axis for axis in axes]
     if math.prod(map(len, axes)) > limits.MATRIX:
         raise document.error(place, f"its matrix gives over {limits.MATRIX:,} targets, which is the limit")
     # Each target is a copy of the declaration, under a name made of its values.
-    size = _TARGET_BYTES + len(str(value | {"matrix": [max(map(as_text, axis), key=len) for axis in axes]}))
+    size = _TARGET_BYTES + len(str(value | {"matrix": [max(map(_label, axis), key=len, default="") for axis in axes]}))
     variables.spend(size * math.prod(map(len, axes)), place)
     for values in itertools.product(*axes):
         # The name is also the default output's, so it may not lead to another folder.
-        label = re.sub(r"[/\\\0]", "_", ",".join(map(as_text, values)))
+        label = re.sub(r"[/\\\0]", "_", ",".join(map(_label, values)))
         yield f"{path[1]}@{label}", dict(zip(matrix, values, strict=True))
+
+
+def _is_axis(axis: Any) -> bool:
+    """So that a valid manifest need not load the validator."""
+    if isinstance(axis, dict):
+        return list(axis) == ["glob"] and isinstance(axis["glob"], str)
+    values = [one for value in axis for one in (value if type(value) is list else [value])] if type(axis) is list else []
+    return bool(values) and all(isinstance(value, str | int | float) for value in values)
+
+
+def _label(value: Any) -> str:
+    return "+".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
 
 
 def _fill(
@@ -117,7 +133,7 @@ def _fill(
 ) -> Any:
     if not isinstance(value, dict):
         return schema.as_declared(variables.fill(value, path, local), schema.definition(kind))
-    options = {}
+    options, local = {}, {"step": STEP, **local} if value.get("sliding") and "step" not in variables.declared else local
     for key, inner in value.items():
         if (field := kinds()[kind].fields.get(key)) and field.script and isinstance(inner, str | int | float):
             options[key] = variables.script(as_text(inner), (*path, key), local, ChainMap({field.script: None}, names))

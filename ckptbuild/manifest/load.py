@@ -1,5 +1,6 @@
 """A manifest, from its file or from the arguments of a one-shot job."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -32,10 +33,12 @@ class Manifest(Project):
 
     def select(self, names: Sequence[str]) -> list[str]:
         """The targets that these names stand for; all of them for none."""
+        found = []
         for name in names:
-            if name not in self.groups:
+            if not (matching := [name] if name in self.groups else fnmatch.filter(self.groups, name)):
                 raise UsageError(f"there is no target '{name}'", suggest(name, self.groups))
-        return [target for name in names for target in self.groups[name]] if names else list(self.targets)
+            found += [target for group in matching for target in self.groups[group]]
+        return list(dict.fromkeys(found)) if names else list(self.targets)
 
     def remember(self) -> None:
         """Note that it is valid, so that the next build need not load the validator."""
@@ -68,7 +71,7 @@ def load(path: str, overrides: Mapping[str, Any]) -> Manifest:
 
 
 def _validated(document: Document, overrides: Mapping[str, Any], home: Home, file: str) -> Manifest:
-    expansion = expand(document, overrides)
+    expansion = expand(document, home.root, overrides)
     parts = [(one.path, one.kind, one.options) for one in expansion.declared.values()]
     receipt = digests.of_value([__version__, parts])
     with suppress(OSError), open(home.receipt, "rb") as noted:
@@ -83,6 +86,11 @@ def _manifest(
 ) -> Manifest:
     variables = {name: value for one in expansion.declared.values() for name, value in one.environment.items()}
     targets, revive = rules.make(document, home.root, expansion, protected), partial(rules.revive, home.root)
+    if any(one.options.get("sliding") for one in expansion.declared.values() if one.kind != "source"):
+        from ckptbuild.manifest import sliding
+
+        expansion = sliding.expanded(Project(home, targets, revive), targets, expansion)
+        targets = rules.make(document, home.root, expansion, protected)
     return Manifest(
         home=home, targets=targets, revive=revive, variables=variables, groups=expansion.groups, receipt=receipt
     )
@@ -104,6 +112,8 @@ def _look_globbed(paths: Sequence[str]) -> bool:
 def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, Any]) -> Manifest:
     """The manifest of one average or export. Its record is kept in `.ckptbuild/`, not in a lock to commit."""
     root, document = os.getcwd(), _Arguments(kind)
+    for key in keys.keys() & {"sliding", "keep"}:
+        raise UsageError(kind, f"a single job cannot have '{key}'", "write a manifest")
     source = {"path": list(paths)} | {key: value for key, value in keys.items() if key in SOURCE_KEYS}
     options = {key: value for key, value in keys.items() if key not in SOURCE_KEYS} | {
         "from": "input",

@@ -20,7 +20,7 @@ from ckptbuild.rules.average import Average
 from ckptbuild.rules.base import Declaration, Rule, listed
 from ckptbuild.rules.command import Command
 from ckptbuild.rules.export import Export
-from ckptbuild.rules.options import AverageOptions, SourceOptions, kinds
+from ckptbuild.rules.options import AverageOptions, ChoosingOptions, SourceOptions, StreamingOptions, kinds
 from ckptbuild.rules.shell import Script
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import globs
@@ -50,6 +50,7 @@ def make(document: Document, root: str, expansion: Expansion, protected: list[st
         raise document.error(declared[names[0]].path, f"a cycle: {' -> '.join(names)}", "remove one link") from None
     _check_outputs(document, root, rules, declared, protected)
     _follow_needs(root, rules, declared)
+    _link_evaluations(document, rules, declared)
     return rules
 
 
@@ -88,7 +89,28 @@ def _follow_needs(root: str, rules: Mapping[str, Rule], declared: Mapping[str, D
                     rule.after.append(other)
 
 
+def _link_evaluations(document: Document, rules: Mapping[str, Rule], declared: Mapping[str, Declared]) -> None:
+    """Tell each evaluation who chooses from it. A candidate that is not kept comes after what the evaluation needs."""
+    for name, rule in rules.items():
+        for other in rule.options.view(ChoosingOptions).from_:
+            made = [rules[target] for target in meaning] if isinstance(meaning := rule.names.get(other), list) else []
+            options = rule.options.view(StreamingOptions)
+            sliding = made and made[0].options.given.get("sliding") and other not in rules and not options.sliding
+            if (any(one.kind == "evaluation" for one in made) or (sliding and rule.kind == "export")) and not options.best:
+                fact = f"'{other}' stands for several candidates"
+                raise document.error((*declared[name].path, "from"), fact, "choose among them with 'best'")
+            for one in made:
+                one.choices += filter(None, [options.best])
+        first = [other for other in rule.after if other not in rule.scored] if rule.scored else []
+        for candidate in (rules[other] for other in rule.scored if first and rules[other].transient):
+            candidate.after += [other for other in first if candidate.name not in graph.ordered(rules, [other])]
+
+
 def _kind(one: Declared) -> type[Rule]:
+    if one.kind == "evaluation":
+        from ckptbuild.rules.evaluation import Evaluation
+
+        return Evaluation
     if one.kind != "average":
         return Export if one.kind == "export" else Command
     method = AverageOptions(one.options).chosen_method()

@@ -69,6 +69,7 @@ def whole() -> dict[str, Any]:
             "vars": section("Values to use anywhere as ${name}. --set name=value overrides one.", {}),
             **sections,
         },
+        "patternProperties": {"^x-": {"description": "Ignored, so that it can hold anchors."}},
         "additionalProperties": False,
         "$defs": {"name": _NAME, "matrix": keys("command")["matrix"], **{name: definition(name) for name in kinds()}},
     }

@@ -6,10 +6,12 @@ from typing import Any, ClassVar, NamedTuple, cast
 from ckptbuild import environment
 from ckptbuild.engine.target import Context, Target
 from ckptbuild.options import BadOption
+from ckptbuild.rules import candidates
 from ckptbuild.rules.options import TargetOptions, kinds
 from ckptbuild.runs import series
 from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member
+from ckptbuild.runs.select import Best
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, is_url
@@ -38,6 +40,7 @@ class Rule(Target):
     def __init__(self, declaration: Declaration) -> None:
         self.name, self.root, given, self.recipe, self.variables, self.names = declaration
         self.options, self.fields = cast(TargetOptions, kinds()[self.kind].options(given)), kinds()[self.kind].fields
+        self.choices: list[Best] = []  # of the targets that choose among its outputs or candidates
         self.rule = f"{self.kind}/{self.version}"
         self.after = list(dict.fromkeys(name for names in self.names.values() if type(names) is list for name in names))
         # Where a source or the output lies is no part of the result, so only the other keys count here.
@@ -102,9 +105,4 @@ class Rule(Target):
             )
             source = meaning._replace(metrics=[path for paths in logs for path in paths])
             return series.members(Finder(self.root, context.memo, workspace.is_derived), source, use)
-        found: list[Member] = []
-        for target in meaning:
-            whole = workspace.targets[target].writes_one_checkpoint
-            members = series.members(Finder(self.root, context.memo), Source([path_of(target)]), use, whole=whole)
-            found += (member._replace(origin=target) for member in members)
-        return found
+        return [member for target in meaning for member in candidates.output_of(context, self.name, target, use)]

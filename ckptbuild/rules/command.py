@@ -14,7 +14,7 @@ from ckptbuild.rules.shell import Reference, Script
 from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
-from ckptbuild.storage.entries import Entry, relative
+from ckptbuild.storage.entries import Entry, relative, verify
 
 # These describe the machine or the moment. Counting them would make the lock differ everywhere.
 _MACHINE = {
@@ -98,6 +98,9 @@ class Invocation:
             return [relative(rule.root, context.outputs[target].path) for target in meaning]
 
         return children.shell(context, self.script.render(paths))
+
+    def verify(self) -> None:
+        verify(item.entry for item in (*self.needs, *self.scripts))
 
     def forgive_links(self) -> None:
         """A hard link changes the ctime of an input and nothing else. Such an input is hashed again to make sure."""

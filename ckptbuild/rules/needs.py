@@ -16,7 +16,7 @@ _NEVER_NEEDED = ("__pycache__", ".git")
 def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[Input]:
     """What `needs` names, and then the further names or paths given."""
     found: list[Input] = []
-    earlier = [context.outputs[target].path for target in rule.after]
+    earlier = [context.outputs[target].path for target in rule.after if target in context.outputs]
     for name in dict.fromkeys([*rule.options.needs, *names]):
         meaning = rule.names.get(name)
         if isinstance(meaning, Source):
@@ -35,6 +35,8 @@ def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[In
 
 def _output_of(context: Context, target: str) -> Input:
     entry = context.outputs[target].afresh()
+    if context.workspace.targets[target].transient and not entry.exists():
+        return Input(entry, context.workspace.lock.targets[target]["digest"], origin=target)
     if entry.is_folder():
         entry.files()  # so that a change to any of them is seen
     digest = context.workspace.content(entry.path)

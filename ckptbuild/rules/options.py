@@ -35,14 +35,22 @@ class TargetOptions(Options):
     )
     needs: Texts = option("Further inputs: names of sources or targets, paths, or globs.", (), is_input=True)
     matrix: Mapping[str, Sequence[Any]] = option(
-        "Lists of values. The target is built once for each combination, as name@value.",
+        "Lists of values. The target is built once for each combination, as name@value. "
+        "{glob: PATTERN} stands for what its wildcards match.",
         {},
         minProperties=1,
-        additionalProperties={"type": "array", "minItems": 1, "items": {"type": ["string", "number", "boolean"]}},
+        additionalProperties={
+            "type": ["array", "object"],
+            "minItems": 1,
+            "items": {"type": ["string", "number", "boolean", "array"], "items": {"type": ["string", "number", "boolean"]}},
+            "properties": {"glob": {"type": "string"}},
+            "required": ["glob"],
+            "additionalProperties": False,
+        },
     )
 
 
-class StreamingOptions(TargetOptions, Selection):
+class ChoosingOptions(TargetOptions, Selection):
     from_: Texts = option(
         "A source or another target by name, a path with a / in it, or a list of them.",
         (),
@@ -61,6 +69,19 @@ class StreamingOptions(TargetOptions, Selection):
     unrelated: Literal["error", "allow"] = option(
         "What to do with inputs that share no initial weights, or an adapter of another base model.", "error"
     )
+
+
+class Sliding(Options):
+    every: int | None = option("Only the first checkpoint at or after each multiple of this many steps.", minimum=1)
+
+
+class StreamingOptions(ChoosingOptions):
+    sliding: Sliding | None = option(
+        "True gives a target name@STEP for each checkpoint that ends a full selection. ${step} is set in 'output'.",
+        convert=lambda given: None if given is False else Sliding({} if given is True else given),
+        type=["boolean", "object"],
+    )
+    keep: bool = option("False keeps the output only while another target needs it, or while it wins an evaluation.", True)
     nonfinite: Literal["error", "allow"] = option(
         "What a NaN in a weight does, or an infinity that the inputs do not all share.", "error"
     )
@@ -93,6 +114,12 @@ class ExportOptions(StreamingOptions):
     format: str = option("What to write. Default: the format that the output's suffix names.", "", reads=5)
 
 
+class EvaluationOptions(ChoosingOptions):
+    """A command that scores each target in 'from', and the selected checkpoints of each source. The output is a CSV."""
+
+    run: str = option("A shell command that is given ${checkpoint}, and prints a number or a JSON object of numbers last.", required=True, script="checkpoint", minLength=1)
+
+
 class CommandOptions(TargetOptions):
     """A shell command that writes an output."""
 
@@ -120,6 +147,7 @@ def kinds() -> dict[str, Kind]:
         "source": (SourceOptions, None),
         "average": (AverageOptions, Choice("method", {name: [kind] for name, kind in methods.METHODS.items()})),
         "export": (ExportOptions, Choice("format", {one.name: one.export for one in formats.FORMATS if one.export})),
+        "evaluation": (EvaluationOptions, None),
         "command": (CommandOptions, None),
     }
     return {

@@ -11,13 +11,12 @@ from ckptbuild.errors import Error, listing
 from ckptbuild.methods.base import Search
 from ckptbuild.rules import bases
 from ckptbuild.rules.average import Average
-from ckptbuild.rules.command import Invocation
+from ckptbuild.rules.evaluator import SCORE, Evaluator, Scores
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.select import Selection
 from ckptbuild.storage import digests, durable
-from ckptbuild.storage.entries import verify
+from ckptbuild.storage.entries import Entry, verify
 
-_SCORE = re.compile(r"(?<![\w.])([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|[-+]?inf)(?![\w.])\W*$", re.IGNORECASE)
 _NO_PART_OF_A_SCORE = {*Selection.fields, "from", "sources", "output", "mode"}
 
 
@@ -43,8 +42,10 @@ class Searching(Average):
         output, form = self.destination((base or members)[-1])
         first = [self.input(context, member, form, whole=True, base=True) for member in base]
         inputs = [self.input(context, member, form, whole=True) for member in members]
-        command = Invocation(self, context, "evaluate")
-        needs, memo = [*command.needs, *command.scripts], context.memo
+        evaluator, memo = Evaluator(self, context, "evaluate"), context.memo
+        needs, command = evaluator.needs, evaluator.command
+        # The mean of one checkpoint is that checkpoint, unless a key changes it.
+        plain = not self.options.given.keys() - {*_NO_PART_OF_A_SCORE, "method", "evaluate", "needs", "keep"}
         recipe = sorted((key, value) for key, value in self.recipe.items() if key not in _NO_PART_OF_A_SCORE)
         terms = [
             self.rule,
@@ -55,35 +56,39 @@ class Searching(Average):
         ]
 
         def action(staged: str) -> Result:
-            record = None if context.settings.force else context.workspace.lock.targets.get(self.name)
-            earlier = record.get("details", {}).get("trials", []) if record else []
-            known = {trial["key"]: trial["score"] for trial in earlier}
             trials: dict[tuple[int, ...], dict[str, Any]] = {}
 
             def write(soup: list[int]) -> dict[str, Any]:
                 chosen = [*base, *(members[index] for index in soup)]
                 return self.run(context, chosen, self.work(context, chosen, form), staged)
 
-            def evaluate(soup: list[int]) -> float | None:
+            def evaluate(soup: list[int], same: list[str]) -> Scores:
+                """`same` gains the other keys under which these scores are known."""
+                if plain and len(soup) == 1 and form.name == members[soup[0]].save.facts().format:
+                    same.append(evaluator.key(evaluator.content(members[soup[0]].entry.afresh())))
+                    if scores := evaluator.known(same[0]):
+                        return scores
                 write(soup)
-                printed = command.run(staged).strip()
+                same.append(evaluator.key(digests.of_entry(Entry(staged))))
+                scores = evaluator.known(same[-1]) or evaluator.run(staged)
                 durable.remove(staged)
-                verify(item.entry for item in (*first, *(inputs[index] for index in soup), *needs))
-                if not (found := _SCORE.search(printed.rpartition("\n")[2])):
-                    shown = context.workspace.masked(printed).rpartition("\n")[2]  # before it is cut
-                    raise Error(f"'evaluate' must print a score last, and it printed {shown[-80:]!r}")
-                return float(found[1]) if math.isfinite(float(found[1])) else None
+                verify(item.entry for item in (*first, *(inputs[index] for index in soup)))
+                return scores
 
             def loss(soup: list[int]) -> float:
-                """Scores are remembered by content: in the lock, and in the memo till then."""
                 used = (*first, *(inputs[index] for index in soup))
                 key = digests.of_value([terms, [(item.topic, item.measured(memo)) for item in used]])
-                if key not in known:
-                    (known[key],) = memo.get(f"score {key}") or [evaluate(soup)]
-                    memo.put(f"score {key}", [known[key]], {})
+                same: list[str] = []
+                if not (scores := evaluator.known(key)):
+                    scores = evaluate(soup, same)
+                    for other in (key, *same):
+                        evaluator.remember(other, scores)
+                if len(scores) > 1 and SCORE not in scores:
+                    raise Error(f"'evaluate' printed {listing(scores)}", f"print one number, or call one '{SCORE}'")
+                score = scores.get(SCORE, next(iter(scores.values())))
                 paths = [members[index].entry.label for index in soup]
-                trials[tuple(soup)] = {"inputs": paths, "score": known[key], "kept": False, "key": key}
-                return math.inf if known[key] is None else -self.sign * known[key]
+                trials[tuple(soup)] = {"inputs": paths, "score": score, "kept": False, "key": key}
+                return math.inf if score is None else -self.sign * score
 
             kept: list[list[int]] = []
             self.method.search(len(members), loss, kept.append)

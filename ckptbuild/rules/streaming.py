@@ -3,14 +3,17 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ckptbuild import formats
 from ckptbuild.engine.lock import Record, Row
-from ckptbuild.engine.target import Context, Input, Rank
-from ckptbuild.errors import Error
+from ckptbuild.engine.target import Context, Input, Missing, Rank
+from ckptbuild.errors import Error, NoCheckpoints, TooFew, suggest
 from ckptbuild.formats.description import Format, Weights
-from ckptbuild.rules.base import Rule
+from ckptbuild.rules.base import Declaration, Rule
+from ckptbuild.options import BadOption
+from ckptbuild.progress import notice
+from ckptbuild.rules import candidates
 from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.runs import select
 from ckptbuild.runs.find import stamp_of
@@ -30,6 +33,16 @@ _RELEASED_READS = 9  # places in a cache key that are there whether or not their
 class Streaming(Rule):
     writes_one_checkpoint = True
     options: StreamingOptions
+
+    def __init__(self, declaration: Declaration) -> None:
+        super().__init__(declaration)
+        sliding = self.options.sliding
+        self.end: int | None = sliding.given.get("end") if sliding else None  # the last step of a sliding window
+        self.transient, self.is_final = not self.options.keep, self.end is not None and not self.after
+        if self.accumulates and (sliding or self.transient):
+            raise BadOption("sliding" if sliding else "keep", "a running average is one output, which is always kept")
+        if sliding and self.end is None and self.options.output and "${step}" not in self.options.output:
+            raise BadOption("output", "each window needs an output of its own", "put ${step} in it")
 
     def keys(self, member: Member) -> list[str]:
         return list(self.options.view(Weights).key or member.source.key)
@@ -59,9 +72,14 @@ class Streaming(Rule):
 
         def measure() -> str:
             work = self.work(context, [member], form or formats.named(member.save.facts().format))
-            return work.digest(member.save.open(), self.keys(member), whole=whole)
+            with member.save.alone():  # so that targets side by side do not each read it
+              return work.digest(member.save.open(), self.keys(member), whole=whole)
 
         notes = {"step": member.step, **notes} | ({} if member.score is None else {"score": member.score})
+        notes["judge"] = member.judge or None
+        if isinstance(member.save, candidates.NotKept):
+            digest = candidates.recorded_row(context, self.name, member.origin).get("digest", "not kept")
+            return Input(member.entry, digest, origin=member.origin, **notes)
         if commit := store_of(member.entry.path).commit(member.entry.path):
             notes["commit"] = commit
         return Input(member.entry, topic=digests.of_value(reading), measure=measure, origin=member.origin, **notes)
@@ -75,13 +93,14 @@ class Streaming(Rule):
 
             for member, checkpoint in zip(members[1:], checkpoints[1:], strict=True):
                 identity.check(self.root, members[0].entry, checkpoints[0], member.entry, checkpoint)
+        details = {"format": work.format.name} if self.transient else {}  # for those that use it while it is not there
         if context.settings.scheduler:
             from ckptbuild.rules.actions import cluster
 
-            return cluster.write(
+            return details | cluster.write(
                 context.settings.scheduler, work, [member.entry for member in members], checkpoints, staged
             )
-        return work.write(checkpoints, staged)
+        return details | work.write(checkpoints, staged)
 
     def describe(self, members: Sequence[Member]) -> str:
         """Which checkpoints these are, in a few words."""
@@ -113,16 +132,24 @@ class Streaming(Rule):
         if not self.options.best:
             return None
         sign = -1 if self.options.best.mode == "min" else 1
-        rows = (row for row in record["inputs"] if not row.get("base"))
-        return Rank(sorted((sign * row.get("score", 0.0) for row in rows), reverse=True))
+        rows = [row for row in record["inputs"] if not row.get("base")]
+        scores = sorted((sign * row.get("score", 0.0) for row in rows), reverse=True)
+        return Rank(scores, sorted({row.get("judge", "") for row in rows}))
 
     def selection(self, context: Context, *, ordered: bool, newest: bool = False) -> list[Member]:
         """The checkpoints that the keys pick. An output is never among them, so it may not displace one."""
-        names, options = self.options.from_, self.options
-        ordered = ordered or bool(options.last or options.every)
-        found = [
-            member for name in names for member in self.members(context, name, "ordered" if ordered else "combined")
-        ]
+        options = self.options
+        ordered = ordered or bool(options.last or options.every or options.span or options.sliding)
+        found = [member for name in options.from_ for member in self._offered(context, name, ordered=ordered)]
+        if options.sliding and self.end is None:
+            self.window_ends(context)
+            raise TooFew("no checkpoint ends a full selection yet", "wait for more, or ask for fewer")
+        if self.is_final:
+            found = [member for member in found if member.step is not None and member.step <= (self.end or 0)]
+            if not found or found[-1].step != self.end:
+                raise NoCheckpoints(f"the checkpoint at step {self.end} is gone")
+        if not found:
+            raise TooFew("'from' stands for no checkpoint yet", "check its pattern")
         output = self.outputs[0].afresh()
         if "#" in (series := family(output.name)) and output.exists() and not context.workspace.wrote(output.path):
             beside = (member.entry.name for member in found if member.entry.parent.path == output.parent.path)
@@ -134,3 +161,45 @@ class Streaming(Rule):
             options.replaced(last=options.last or 1) if newest and ordered else options,
             ordered=ordered,
         )
+
+    def _offered(self, context: Context, name: str, *, ordered: bool) -> list[Member]:
+        best, targets = self.options.best, meaning if isinstance(meaning := self.names[name], list) else []
+        rules = [cast(Rule, context.workspace.targets[target]) for target in targets]
+        if not best or not any(rule.kind == "evaluation" for rule in rules):
+            members = self.members(context, name, "ordered" if ordered else "combined")
+            if best and (missing := [m.origin for m in members if isinstance(m.save, candidates.NotKept)]):
+                raise Missing(missing)  # their scores are stored in them
+            return members
+        rows = [(m, row, rule.name) for rule in rules for m, row in candidates.of_evaluation(context, self.name, rule)]
+        if not (scored := [one for one in rows if one[1]["scores"].get(best.metric) is not None]):
+            known = {metric for _, row, _ in rows for metric in row["scores"]}
+            raise TooFew(f"no candidate of {name} has a score for '{best.metric}'", suggest(best.metric, known))
+        member, top, _ = min(reversed(scored), key=lambda one: one[1]["scores"][best.metric] * (1 if best.mode == "min" else -1))
+        record = context.workspace.lock.targets.get(self.name)
+        if member is None and not (record and any(row.get("score") == top["scores"][best.metric] for row in record["inputs"])):
+            notice(f"the best candidate, {top['candidate']} at step {top.get('step')}, is gone")
+        judges = {rule.name: context.workspace.lock.targets[rule.name]["details"]["judge"] for rule in rules}
+        return [m._replace(score=row["scores"][best.metric], judge=judges[by]) for m, row, by in scored if m]
+
+    def window_ends(self, context: Context) -> list[int]:
+        """The steps of the checkpoints that end a full selection."""
+        options = self.options
+        if any(isinstance(self.names[name], list) for name in options.from_):
+            if all(cast(Rule, context.workspace.targets[target]).options.given.get("sliding") for target in self.after):
+                return []
+            raise Error("'sliding' takes its steps from a source, or from one other sliding target", "change 'from'")
+        members = [member for name in options.from_ for member in self.members(context, name, "ordered")]
+        members = select.select(self.root, members, select.Selection(steps=options.given.get("steps", {})), ordered=True)
+        steps = [member.step or 0 for member in members]
+        if steps != sorted(set(steps)):
+            raise Error("'sliding' needs one run, whose steps rise", "change 'from'")
+        # The save before the oldest may have been deleted, and is taken to be as far back as the next is ahead.
+        before = [2 * steps[0] - steps[1] if steps[1:] else steps[0] - 1, *steps]
+        count = options.at_least or options.last or (options.best.count if options.best else 1)
+        every, ends = options.sliding.every if options.sliding else None, []
+        for index, step in enumerate(steps):
+            within = [other for other in steps[: index + 1] if not options.span or other > step - options.span]
+            full = len(within) > (count - 1) * (options.every or 1) and (not options.span or before[0] <= step - options.span)
+            if full and (not every or step // every > before[index] // every):
+                ends.append(step)
+        return ends

@@ -32,6 +32,7 @@ class Member(NamedTuple):
     tie: Ambiguous | None = None  # shared by the members at one step
     origin: str = ""  # the target that wrote it, if any
     score: float | None = None
+    judge: str = ""  # of the evaluation that gave the score, if one did
 
     def __hash__(self) -> int:
         return hash(self.save)

@@ -1,20 +1,30 @@
 """A checkpoint on the disk. It is opened only when the memo cannot answer."""
 
 import copy
+import threading
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptbuild import formats
-from ckptbuild.errors import BadFile
+from ckptbuild.errors import BadFile, InputChanged
 from ckptbuild.runs import trainers
 from ckptbuild.runs.trainers.base import Facts, Trainer
-from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.entries import Entry, Seen
 from ckptbuild.storage.memo import Memo
 
 if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint
 
 T = TypeVar("T")
+
+
+class _Opening:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.checkpoint: Callable[[], Checkpoint | None] = lambda: None
+        self.seen: Seen = {}
 
 
 class Save:
@@ -34,8 +44,18 @@ class Save:
         return other
 
     def open(self) -> "Checkpoint":
-        self.opened = self.opened or formats.read(self.entry)
+        """Targets that have it open at the same time share one, and so its blocks and its digests."""
+        if self.opened is None:
+            shared = self.memo.shared.setdefault(self.entry.path, _Opening())
+            with shared.lock:
+                if (checkpoint := shared.checkpoint()) is None or not self.entry.agrees_with(shared.seen):
+                    checkpoint = formats.read(self.entry)
+                    shared.checkpoint, shared.seen = weakref.ref(checkpoint), dict(self.entry.seen)
+            self.opened = checkpoint
         return self.opened
+
+    def alone(self) -> AbstractContextManager[object]:
+        return self.memo.shared.setdefault(self.entry.path, _Opening()).lock  # type: ignore[no-any-return]
 
     def recall(self, topic: str, compute: Callable[["Checkpoint"], T], *, hold: bool = False) -> T:
         """Something derived from the checkpoint. `hold` keeps it open, for one that is likely to be read."""

@@ -1,11 +1,18 @@
 """The selection keys: steps, every, best, last and at_least."""
 
+import re
 from collections.abc import Sequence
 
 from ckptbuild.errors import Error, TooFew, listing
 from ckptbuild.options import Mode, Options, option
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
+
+
+MODES: dict[Mode, str] = {
+    "min": "loss|err|error|ppl|perplexity|nll|wer|cer|mse|rmse|mae|fid",
+    "max": r"acc|accuracy|top\d|f1|bleu|rouge\w*|auc|auroc|map|m?iou|dice|psnr|ssim|precision|recall|reward|fitness",
+}
 
 
 class Steps(Options):
@@ -26,12 +33,22 @@ class Selection(Options):
     """They apply in this order."""
 
     steps: Steps | None = option("Keep the steps in an inclusive range.")
+    span: int | None = option("Keep the checkpoints whose step is above the newest's minus this many steps.", minimum=1)
     every: int | None = option("Keep every Kth checkpoint, counted back from the newest.", minimum=1)
     best: Best | None = option("Keep the best checkpoints by a metric.")
     last: int | None = option("Keep the newest N checkpoints.", minimum=1)
     at_least: int | None = option(
         "Accept fewer checkpoints than 'last' or 'best' asks for, down to this many.", minimum=1
     )
+
+    @property
+    def selects(self) -> bool:
+        return not self.given.keys().isdisjoint(Selection.fields)
+
+
+def usual_mode(metric: str) -> Mode | None:
+    """Whether a score of such a name is usually better when low or when high."""
+    return next((mode for mode, words in MODES.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", metric, re.I)), None)
 
 
 def select(root: str, members: Sequence[Member], options: Selection, *, ordered: bool) -> list[Member]:
@@ -40,15 +57,17 @@ def select(root: str, members: Sequence[Member], options: Selection, *, ordered:
     if ordered or options.steps:
         for doubt in filter(None, (member.doubt for member in members)):
             raise doubt
+    if (options.steps or options.span) and (unknown := [m.entry.label for m in chosen if m.step is None]):
+        raise Error(f"'{'steps' if options.steps else 'span'}' needs a step for {listing(unknown)}", "set 'step' on the source")
     if options.steps:
-        if unknown := [member.entry.label for member in chosen if member.step is None]:
-            raise Error(f"'steps' needs a step for {listing(unknown)}; set 'step' on the source")
         every, chosen = (
             chosen,
             [member for member in chosen if member.step is not None and options.steps.holds(member.step)],
         )
         if not chosen:
             raise TooFew(f"no checkpoint is within 'steps': they run from {every[0].step} to {every[-1].step}")
+    if options.span:
+        chosen = [member for member in chosen if (member.step or 0) > (chosen[-1].step or 0) - options.span]
     counted = chosen
     chosen = chosen[:: -(options.every or 1)][::-1]
     if options.best:
@@ -90,7 +109,9 @@ def _best(root: str, members: list[Member], run: Sequence[Member], best: Best, o
 
     metric, count = best.metric, best.count
     sign = 1 if best.mode == "min" else -1
-    found = scores.measure(root, members, metric, run)
+    logged = [member for member in members if member.score is None]  # the others have an evaluation's score
+    found = scores.measure(root, logged, metric, run) if logged else scores.Scores({}, [])
+    found.values.update((member.save, member.score) for member in members if member.score is not None)
     ranked = sorted((sign * found.values[m.save], -index) for index, m in enumerate(members) if m.save in found.values)
     if not ranked:
         raise TooFew(f"no checkpoint has a score for '{metric}'; {found.remedy}")

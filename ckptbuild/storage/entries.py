@@ -136,6 +136,13 @@ class Entry:
             self.seen[self.path] = store_of(self.path).stamp(self.path)
         return self.seen[self.path]
 
+    def agrees_with(self, seen: Seen) -> bool:
+        """Whether another look saw what this one does. If so, this one now rests on all of it too."""
+        now = {path: self.seen[path] if path in self.seen else store_of(path).stamp(path) for path in seen}
+        if now == seen:
+            self.seen.update(seen)
+        return now == seen
+
     def exists(self) -> bool:
         return self.stamp is not None
 

@@ -56,6 +56,16 @@ def _as_typed(match: Entry, top: Entry, pattern: environment.Filled, depth: int)
     )
 
 
+def wildcard_texts(root: str, pattern: str) -> list[str]:
+    """For each match, the text from the first wildcard to the last. A pattern that ends in / matches only folders."""
+    wildcards = list(_MAGIC.finditer(pattern))
+    head = pattern[len(fixed_part(pattern)) : wildcards[0].start()].lstrip("/") if wildcards else ""
+    tail = pattern[wildcards[-1].end() :].rstrip("/") if wildcards else ""
+    top = top_of(root, pattern).path
+    found = (entry for entry in expand(root, pattern) if entry.is_folder() or (entry.exists() and pattern[-1] != "/"))
+    return [entry.path[len(top) + 1 :].removeprefix(head).removesuffix(tail) or entry.name for entry in found]
+
+
 def may_reach(root: str, pattern: str, path: str) -> bool:
     """Whether a path that may not exist yet matches, lies in a match, or is a folder that a match could lie in."""
     top = resolve(root, fixed := fixed_part(pattern) or ".")

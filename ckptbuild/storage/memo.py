@@ -24,6 +24,7 @@ class Memo:
         self.entries: dict[str, tuple[Any, dict[str, Any]]] = {} if forgetful else self._load()
         self.recent: dict[str, tuple[Any, dict[str, Any]]] = {}  # too new to keep beyond this run
         self.listings: dict[object, Any] | None = None  # what paths stand for, while a build finds all fresh
+        self.shared: dict[str, Any] = {}  # for what the targets of one build have open
         self.used: set[str] = set()
         self.dirty = False
         self.opened = time.time_ns()  # no later than any look

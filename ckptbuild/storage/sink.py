@@ -13,7 +13,7 @@ _FLUSH_BYTES = 16 << 20
 class Sink:
     """One run of bytes, in one file or cut every `cut` bytes into several."""
 
-    def __init__(self, paths: Sequence[str], cut: int) -> None:
+    def __init__(self, paths: Sequence[str], cut: int, *, keep_open: bool = True) -> None:
         self.paths = paths
         self.cut = cut
         self.unflushed = 0
@@ -24,7 +24,7 @@ class Sink:
         for path in paths:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             open(path, "xb").close()
-        self.descriptor = self._open(paths[0]) if len(paths) == 1 else None
+        self.descriptor = self._open(paths[0]) if len(paths) == 1 and keep_open else None
 
     def __enter__(self) -> "Sink":
         return self

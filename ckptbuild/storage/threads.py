@@ -23,6 +23,7 @@ class Scratch:
     def __init__(self) -> None:
         self.memory = memoryview(mmap.mmap(-1, self.SIZE, access=mmap.ACCESS_COPY))
         self.used = 0
+        self.held: dict[object, memoryview] = {}  # blocks that several outputs are being made from
 
     def take(self, size: int, offset: int = 0) -> memoryview:
         """A buffer that lies in its page as the file `offset` does, which doubles the speed of a read on AMD."""

@@ -2,10 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from ckptbuild.storage.sink import Sink
+from ckptbuild.storage.trees import path_of
 from ckptbuild.tensors.pipeline import each_block
 from ckptbuild.tensors.tensor import Tensor
 
@@ -74,35 +77,53 @@ def size_of(part: Part) -> int:
 
 def write(layout: Layout, output: str) -> dict[str, Any]:
     """Write the files in order, at a path where nothing is yet. Returns the findings."""
-    findings = {}
+    findings: dict[str, Any] = {}
     for file in layout:
-        names, size = (file.names, file.size) if isinstance(file, ShardedLayout) else ([file.name], sys.maxsize)
-        paths = [os.path.join(output, name) if name else output for name in names]
+        with ExitStack() as stack:
+            sinks = open_sinks([file], output, stack)
+            for sink in sinks.values():
+                _fill(sink, list(tensors_in(file)))
+            findings |= finish([file], output, sinks)
+    return findings
+
+
+def open_sinks(layout: Layout, output: str, stack: ExitStack, *, keep_open: bool = True) -> dict[int, Sink]:
+    """One for each row of parts, by its place in the layout."""
+    sinks = {}
+    for index, file in enumerate(layout):
+        if isinstance(file, FileLayout | ShardedLayout):
+            names, size = (file.names, file.size) if isinstance(file, ShardedLayout) else ([file.name], sys.maxsize)
+            sinks[index] = stack.enter_context(Sink([path_of(output, name) for name in names], size, keep_open=keep_open))
+    return sinks
+
+
+def _placed(file: LayoutItem) -> Iterator[tuple[int, Part]]:
+    parts = file.parts if isinstance(file, FileLayout | ShardedLayout) else ()
+    return zip(accumulate(map(size_of, parts), initial=0), parts, strict=False)
+
+
+def tensors_in(file: LayoutItem) -> Iterator[tuple[int, Tensor]]:
+    """Each with its offset."""
+    return ((offset, part) for offset, part in _placed(file) if isinstance(part, Tensor))
+
+
+def _fill(sink: Sink, placed: Sequence[tuple[int, Tensor]]) -> None:
+    offsets, tensors = [offset for offset, _ in placed], [tensor for _, tensor in placed]
+    each_block(tensors, lambda index, start, data: sink.write(data, offsets[index] + start * tensors[index].dtype.size))
+
+
+def finish(layout: Layout, output: str, sinks: Mapping[int, Sink]) -> dict[str, Any]:
+    """Write all that is no tensor, once the tensors have been written. Returns the findings."""
+    findings = {}
+    for index, file in enumerate(layout):
         if isinstance(file, Finding):
             findings[file.name] = file.value()
         elif isinstance(file, CustomFile):
-            os.makedirs(os.path.dirname(paths[0]), exist_ok=True)
-            file.make(paths[0])
-        else:
-            with Sink(paths, size) as sink:
-                _fill(sink, file.parts)
+            os.makedirs(os.path.dirname(path := path_of(output, file.name)), exist_ok=True)
+            file.make(path)
+        for is_tensor, group in groupby(_placed(file), lambda pair: isinstance(pair[1], Tensor)):
+            if not is_tensor:
+                offsets, parts = zip(*group, strict=True)
+                if data := b"".join(part.make() if isinstance(part, Deferred) else part for part in parts):
+                    sinks[index].write(memoryview(data), offsets[0])
     return {name: value for name, value in findings.items() if value}
-
-
-def _fill(sink: Sink, parts: Sequence[Part]) -> None:
-    tensors: list[Tensor] = []
-    offsets: list[int] = []
-    between: list[tuple[int, list[bytes | Deferred]]] = [(0, [])]
-    offset = 0
-    for part in parts:
-        offset += size_of(part)
-        if isinstance(part, Tensor):
-            tensors.append(part)
-            offsets.append(offset - part.nbytes)
-            between.append((offset, []))
-        else:
-            between[-1][1].append(part)
-    each_block(tensors, lambda index, start, data: sink.write(data, offsets[index] + start * tensors[index].dtype.size))
-    for offset, run in between:
-        if data := b"".join(part.make() if isinstance(part, Deferred) else part for part in run):
-            sink.write(memoryview(data), offset)

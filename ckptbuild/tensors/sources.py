@@ -37,6 +37,8 @@ class Hashed(Tensor):
         self.leaves = None
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        if scratch.held and (held := scratch.held.get((self, start, stop))) is not None:
+            return held
         data = self.fetch(start, stop, scratch)
         if self.digest is None and start % BLOCK == 0 and (stop == self.count or stop - start == BLOCK):
             digest = xxh3_128_digest(data) if self.hashed else b""

@@ -9,7 +9,7 @@ from ckptbuild import adapters
 from ckptbuild.formats.description import Format
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
-from ckptbuild.tensors import layout, pipeline
+from ckptbuild.tensors import pipeline, together
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -43,7 +43,7 @@ class Work(ABC):
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout: ...
 
     def write(self, checkpoints: Sequence[Checkpoint], path: str) -> dict[str, Any]:
-        return layout.write(self.lay_out(checkpoints), path)
+        return together.write(self.lay_out(checkpoints), path)
 
     def digest(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> str:
         """An input's digest. After `write` it takes no more reading, since blocks are hashed as they pass."""

@@ -1,0 +1,201 @@
+"""The rule for an evaluation: a row of scores for each candidate, which outlives the candidate."""
+
+import csv
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ckptbuild import progress
+from ckptbuild.engine.lock import Record, Row
+from ckptbuild.engine.target import Build, Context, Input, Missing, Result
+from ckptbuild.errors import Error, InputChanged, TooFew, listing
+from ckptbuild.rules.base import Rule
+from ckptbuild.rules.evaluator import Evaluator, Scores
+from ckptbuild.rules.needs import files_at
+from ckptbuild.rules.options import EvaluationOptions
+from ckptbuild.runs import select
+from ckptbuild.runs.find import stamp_of
+from ckptbuild.runs.select import Best
+from ckptbuild.runs.source import Source
+from ckptbuild.storage.entries import Entry, verify
+
+_COLUMNS = ("candidate", "step")
+
+
+class Evaluation(Rule):
+    kind = "evaluation"
+    options: EvaluationOptions
+
+    def check(self) -> None:
+        self.scored = dict.fromkeys(t for name in self.options.from_ if type(ts := self.names.get(name)) is list for t in ts)
+        self.early: dict[str, Scores | Error] = {}  # by digest, for outputs that were scored as soon as they were made
+        self.evaluator: Evaluator | None = None
+
+    def suffixes(self) -> list[str]:
+        return [".csv"]
+
+    def plan(self, context: Context) -> Build:
+        evaluator, record = Evaluator(self, context, "run"), context.workspace.lock.targets.get(self.name)
+        present = list(self._candidates(context, evaluator))
+        rows = sorted([*self._past(context, evaluator, record, present), *present], key=_place)
+        if not rows:
+            raise TooFew("it has no candidate yet", "check 'from'")
+        unscored = [row for row in present if not (row.update(scores=evaluator.known(row["key"])) or row["scores"])]
+        absent = [row["candidate"] for row in unscored if row["candidate"] in self.scored and not self._is_there(context, row)]
+
+        def action(staged: str) -> Result:
+            found, errors = {}, {}
+            for row in unscored:
+                try:
+                    found[row["key"]] = found.get(row["key"]) or self._score(context, evaluator, row)
+                except InputChanged:
+                    progress.notice(f"{row['candidate']} changed or vanished before it was scored", passing=True)
+                except Error as error:
+                    errors[row["candidate"]] = error
+            scores = [row["scores"] or found.get(row["key"]) for row in rows]
+            _write(staged, [row | {"scores": own} for row, own in zip(rows, scores, strict=True) if own])
+            failure = Error(f"{listing(errors)} could not be scored: {next(iter(errors.values()))}") if errors else None
+            return Result({"judge": evaluator.judge}, [{"scores": own} for own in scores], failure=failure)
+
+        if needed := [row["candidate"] for row in unscored if row["candidate"] in absent and row["digest"] not in self.early]:
+            raise Missing(needed)
+        # A candidate may vanish at any time, so none of these is watched for changes.
+        notes = ({key: value for key, value in row.items() if key not in ("path", "digest") and value is not None} for row in rows)
+        inputs = [Input(context.workspace.entry(row["path"]), row["digest"], **own) for row, own in zip(rows, notes, strict=True)]
+        reasons = [f"no score for {listing((row['candidate'] for row in unscored), 3)}"] * bool(unscored)
+        reasons += ["its scores changed"] * (not unscored and record is not None and _table(record["inputs"]) != _table(rows))
+        summary = f"{len(rows)} candidate{'s' * (len(rows) > 1)}"
+        return Build(self.outputs[0], summary, action, inputs, evaluator.needs, False, reasons, evaluator.command.hidden())
+
+    def _candidates(self, context: Context, evaluator: Evaluator) -> Iterator[Row]:
+        def row(name: str, candidate: str, path: str, digest: str, step: int | None) -> Row:
+            return {"candidate": candidate, "from": name, "path": path, "digest": digest, "step": step, "key": evaluator.key(digest)}
+
+        for name in dict.fromkeys(self.options.from_):
+            if not isinstance(meaning := self.names[name], Source):
+                for target in (target for target in meaning if target in context.outputs):
+                    record = context.workspace.lock.targets[target]
+                    own = row(name, target, record["output"], record["digest"], _step_of(context, record))
+                    if target not in context.workspace.final or self._is_there(context, own) or evaluator.known(own["key"]):
+                        yield own
+                continue
+            ordered = bool(self.options.last or self.options.every or self.options.span)
+            try:
+                members = self.members(context, name, "ordered" if ordered else "listed")
+                if self.options.selects:
+                    members = select.select(self.root, members, self.options, ordered=ordered)
+            except TooFew:
+                if not context.settings.interval and self.name not in context.workspace.lock.targets:
+                    raise
+                members = []
+            for member in members:
+                yield row(name, member.entry.label, member.entry.label, evaluator.content(member.entry.afresh()), member.step)
+
+    def _past(self, context: Context, evaluator: Evaluator, record: Record | None, present: list[Row]) -> Iterator[Row]:
+        """The rows of earlier builds that still hold. After an edit, those of candidates that it leaves out do not."""
+        taken = {(row["candidate"], row["step"]) for row in present}
+        if not record or record["rule"] != self.rule or record.get("source_location", "") != self.source_location:
+            return
+        sources = [recipe.get("sources", {}) for recipe in (record["recipe"], self.recipe)]
+        for row in record["inputs"]:
+            holds = "scores" in row and row["key"] == evaluator.key(row["digest"]) and row["from"] in self.options.from_
+            if holds and (row["candidate"], row.get("step")) not in taken and len({str(s.get(row["from"])) for s in sources}) == 1:
+                left_out = record["recipe"] != self.recipe and row["candidate"] == row["path"] and self._is_there(context, row)
+                if not left_out:
+                    yield {"step": None} | row
+
+    @staticmethod
+    def _is_there(context: Context, row: Row) -> bool:
+        return stamp_of(context.workspace.entry(row["path"])) is not None
+
+    def _score(self, context: Context, evaluator: Evaluator, row: Row) -> Scores:
+        if isinstance(early := self.early.get(row["digest"]), Error):
+            raise early
+        entry = context.workspace.entry(row["path"])
+        if stamp_of(entry) is None or (row["candidate"] == row["path"] and evaluator.content(entry) != row["digest"]):
+            raise InputChanged(entry.label)
+        try:
+            scores = evaluator.known(row["key"]) or evaluator.run(entry.path)
+        finally:
+            verify([entry])  # a score of a checkpoint that was replaced meanwhile is no score of this one
+        if clash := scores.keys() & set(_COLUMNS):
+            raise Error(f"it printed a score called '{min(clash)}', which is a column of its own", "rename it")
+        evaluator.remember(row["key"], scores)
+        return scores
+
+    def score_now(self, context: Context, name: str, record: Record) -> bool:
+        if not all(other in context.outputs for other in self.after if other not in self.scored):
+            return False
+        row = {"candidate": name, "path": record["output"], "digest": record["digest"]}
+        try:
+            self.evaluator = evaluator = self.evaluator or Evaluator(self, context, "run")
+            self.early[record["digest"]] = self._score(context, evaluator, row | {"key": evaluator.key(record["digest"])})
+        except InputChanged:
+            return False
+        except (Error, OSError) as error:
+            self.early[record["digest"]] = Error(str(error))
+        return True
+
+    def winners(self, context: Context) -> list[str]:
+        records = context.workspace.lock.targets
+        known = {row["digest"]: row["scores"] for row in records.get(self.name, {"inputs": []})["inputs"] if "scores" in row}
+        known |= {digest: scores for digest, scores in list(self.early.items()) if isinstance(scores, dict)}
+        rows = [
+            {"candidate": name, "step": _step_of(context, record), "scores": known[record["digest"]]}
+            for name in self.scored
+            if (record := records.get(name)) and record["digest"] in known and os.path.lexists(context.workspace.entry(record["output"]).path)
+        ]
+        return [row["candidate"] for best in self.choices for row in ranked(sorted(rows, key=_place), best)[: best.count]]
+
+    def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
+        found = (context.workspace.content(entry.path), files_at(context, entry).digest) if stamp_of(entry) else ()
+        return row["digest"] in found or "scores" not in row
+
+    def table(self, record: Record) -> dict[str, Any]:
+        """It is ranked as the first target that chooses from it does, or else by its first score."""
+        rows = [row for row in record["inputs"] if "scores" in row]
+        if not rows:
+            return {}
+        first = next(iter(rows[0]["scores"]))
+        best = next(iter(self.choices), Best(metric=first, mode=select.usual_mode(first) or "min"))
+        order = ranked(rows, best)
+        order += [row for row in rows if row["scores"].get(best.metric) is None]
+        scores = [{"candidate": row["candidate"], "step": row.get("step"), **row["scores"]} for row in order]
+        return {"scores": scores, "ranked_by": {"metric": best.metric, "mode": best.mode}}
+
+
+def ranked(rows: list[Row], best: Best) -> list[Row]:
+    """Those that have the score, best first. Ties go to the later."""
+    scored = [row for row in reversed(rows) if row["scores"].get(best.metric) is not None]
+    return sorted(scored, key=lambda row: row["scores"][best.metric] * (1 if best.mode == "min" else -1))
+
+
+def _place(row: Row) -> tuple[bool, int]:
+    return row.get("step") is not None, row.get("step") or 0
+
+
+def _table(rows: list[Row]) -> list[Any]:
+    return [(row["candidate"], row.get("step"), row.get("scores")) for row in rows]
+
+
+def _step_of(context: Context, record: Record) -> int | None:
+    """That of the newest checkpoint that went into an output."""
+    workspace, steps = context.workspace, []
+    for row in (row for row in record["inputs"] if not row.get("unused")):
+        earlier = (r for r in workspace.lock.targets.values() if r["digest"] == row["origin"] and r is not record)
+        upstream = next(earlier, None) if "origin" in row else None
+        steps.append(_step_of(context, upstream) if upstream and upstream["digest"] != record["digest"] else row.get("step"))
+    return max((step for step in steps if step is not None), default=None)
+
+
+def _write(path: str, rows: list[Row]) -> None:
+    """A spreadsheet would take a cell that starts with one of =+-@ for a formula."""
+    names = list(dict.fromkeys(name for row in rows for name in row["scores"]))
+
+    def as_text(text: str, guard: str) -> str:
+        return guard + text if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+    with open(path, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([*_COLUMNS, *(as_text(name, "'") for name in names)])
+        writer.writerows([as_text(row["candidate"], "./"), row["step"], *map(row["scores"].get, names)] for row in rows)
