@@ -11,16 +11,13 @@ from ckptbuild.runs import scores
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.scores.logs import Logs, around
+from ckptbuild.runs.select import MODES, usual_mode
 from ckptbuild.storage.entries import Entry
 
-_MODES = {
-    "min": "loss|err|error|ppl|perplexity|nll|wer|cer|mse|rmse|mae|fid",
-    "max": r"acc|accuracy|top\d|f1|bleu|rouge\w*|auc|auroc|map|m?iou|dice|psnr|ssim|precision|recall|reward|fitness",
-}
 _HELD_OUT = "fitness|eval|val|valid|validation|dev|test"
 # The best so far is about the run, and the rest are settings.
 _NOT_SCORES = "best|scale|scaler|weight|args|config|cfg|hyper|hparams|iterations"
-_IN_PATH = re.compile(rf"(?<![a-z])((?:(?:{_HELD_OUT}|train)[-_/]?)?(?:{'|'.join(_MODES.values())}))[-_=:]?-?\d+\.\d")
+_IN_PATH = re.compile(rf"(?<![a-z])((?:(?:{_HELD_OUT}|train)[-_/]?)?(?:{'|'.join(MODES.values())}))[-_=:]?-?\d+\.\d")
 _MOST_TRIED = 12
 
 
@@ -52,7 +49,7 @@ def find(root: str, members: Sequence[Member]) -> list[Score]:
 
 
 def is_score(name: str) -> bool:
-    return _has("|".join(_MODES.values()), name) and not _has(_NOT_SCORES, name)
+    return _has("|".join(MODES.values()), name) and not _has(_NOT_SCORES, name)
 
 
 def _rank(name: str) -> tuple[bool, bool, bool]:
@@ -64,7 +61,7 @@ def _has(words: str, name: str) -> bool:
 
 
 def _measured(root: str, members: Sequence[Member], names: Sequence[str], file: Entry | None) -> Iterator[Score]:
-    modes = {name: mode for name in names for mode, words in reversed(_MODES.items()) if _has(words, name)}
+    modes = {name: mode for name in names if (mode := usual_mode(name))}
     if file:
         source = members[0].source._replace(metrics=[file.path])
         members = [member._replace(run=member.run._replace(source=source)) for member in members]

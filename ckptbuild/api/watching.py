@@ -10,8 +10,8 @@ from dataclasses import replace
 import watchfiles
 
 from ckptbuild.api import builds
-from ckptbuild.engine.schedule import Failures
 from ckptbuild.engine.outcome import Listener
+from ckptbuild.engine.schedule import Failures
 from ckptbuild.engine.target import Settings
 from ckptbuild.engine.workspace import FOLDER
 from ckptbuild.errors import UsageError

@@ -78,7 +78,10 @@ class Display(Listener):
         elif not self.args.quiet and (outcome.state != "fresh" or self.fresh_too):
             self.say(line(outcome, self.width), sys.stderr if self.args.json else sys.stdout)
         if outcome.scores and not self.args.quiet and (outcome.state != "fresh" or self.args.verbose):
-            self.say(indent(table(ranking(outcome, None if self.args.verbose else _RANKED)), "    "), sys.stderr if self.args.json else sys.stdout)
+            self.say(
+                indent(table(ranking(outcome, None if self.args.verbose else _RANKED)), "    "),
+                sys.stderr if self.args.json else sys.stdout,
+            )
 
     def reply(self, outcomes: Sequence[Outcome]) -> Reply:
         if summary := getattr(self.args, "summary", None):

@@ -1,7 +1,8 @@
 """A cache of outputs by content, in a folder or at a URL, that any number of builds may share.
 
 `v1/results/<key>` is a target's record and the digests of its files; `v1/files/<digest>` is a file, and
-`v1/scores/<key>` is what an evaluation printed. Each appears whole, files before the result that names them, and is checked when read. So a loss or a race is only ever a miss.
+`v1/scores/<key>` is what an evaluation printed. Each appears whole, files before the result that names them, and is
+checked when read. So a loss or a race is only ever a miss.
 """
 
 import json

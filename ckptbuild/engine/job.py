@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ckptbuild.engine.cache import Cache
     from ckptbuild.engine.publish import Sealed
 
+_PRIVATE = ("digest", "checkpoint", "origin", "key", "judge", "from", "scores")  # an outcome leaves these out of a row
+
 
 class Job:
     def __init__(self, target: Target, workspace: Workspace, settings: Settings, *, needed: bool = False) -> None:
@@ -83,8 +85,12 @@ class Job:
             stamps = [(item.entry.path, item.entry.afresh().stamp) for item in (*plan.inputs, *plan.needs)]
             needs = [item.digest for item in plan.needs]
             made = (item for item in (*plan.inputs, *plan.needs) if item.origin)
-            self.missing = [i.origin for i in made if workspace.targets[i.origin].transient and not context.outputs[i.origin].afresh().exists()]
-            self.shared = {item.entry.path for item in plan.inputs if plan.shares and not self.settings.scheduler}
+            self.missing = [
+                i.origin
+                for i in made
+                if workspace.targets[i.origin].transient and not context.outputs[i.origin].afresh().exists()
+            ]
+            self.shared = {item.entry.path for item in plan.inputs if plan.streams and not self.settings.scheduler}
             self.failure_key = target.recipe, target.environment, stamps, needs, plan.output.afresh().stamp
         return None
 
@@ -123,7 +129,9 @@ class Job:
 
         plan, workspace = self.plan, self.workspace
         assert plan is not None
-        cache = Cache(self.settings.cache) if self.settings.cache and plan.cacheable and not self.target.transient else None
+        cache = (
+            Cache(self.settings.cache) if self.settings.cache and plan.cacheable and not self.target.transient else None
+        )
         with publish.staging(workspace, plan.output.path) as staged:
             hit = self._restore(cache, plan, staged) if cache and not self.settings.force else None
             record, sealed, result = (*hit, Result()) if hit else self._act(plan, staged)
@@ -139,7 +147,9 @@ class Job:
                     self.progress.notices.remove(text)
                 return self._keep(keep._replace(record=keep.record | {"outranks": self._cache_key(plan)}))
             verdict = self.retention.judge(plan.output.path, record)
-            publish.publish(workspace, sealed, record, plan.output, verdict, result.state, overwrite=self.settings.overwrite)
+            publish.publish(
+                workspace, sealed, record, plan.output, verdict, result.state, overwrite=self.settings.overwrite
+            )
         self.conclude(record, "restored" if hit else "built")
         return self.fail(result.failure) if result.failure else None
 
@@ -274,5 +284,5 @@ class Job:
 
 
 def _shown(row: Row) -> dict[str, Any]:
-    shown = {key: value for key, value in row.items() if key not in ("digest", "checkpoint", "origin")}
+    shown = {key: value for key, value in row.items() if key not in _PRIVATE}
     return {"path": None, "step": None, "weight": None} | shown

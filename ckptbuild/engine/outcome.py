@@ -23,7 +23,9 @@ class Outcome:
     size: int | None = None
     seconds: float = 0.0
     details: dict[str, Any] = field(default_factory=dict)
-    scores: list[dict[str, Any]] = field(default_factory=list)  # an evaluation's: candidate, step and each score, best first
+    scores: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # an evaluation's: candidate, step and each score, best first
     ranked_by: dict[str, str] | None = None  # the metric and the mode of that order
     recalled: list[str] = field(default_factory=list, repr=False)  # the notices that an earlier build gave
     cause: Exception | None = field(default=None, repr=False, compare=False)

@@ -90,8 +90,12 @@ class Retention:
         """Of an output's bytes, or of those that it had if it is not kept."""
         workspace = self.workspace
         if (digest := workspace.content(path)) is None:
-            names = (name for name in workspace.owners.get(workspace.real(path), ()) if workspace.targets[name].transient)
-            return next((workspace.lock.targets[name]["digest"] for name in names if name in workspace.lock.targets), None)
+            names = (
+                name for name in workspace.owners.get(workspace.real(path), ()) if workspace.targets[name].transient
+            )
+            return next(
+                (workspace.lock.targets[name]["digest"] for name in names if name in workspace.lock.targets), None
+            )
         return digest
 
     def _leads_back(self, old: Provenance, path: str) -> bool:
@@ -126,8 +130,16 @@ class Retention:
             if upstream := old.upstream.get(row["path"]):
                 path, digest = resolve(workspace.root, upstream[0]), upstream[1]
                 if workspace.content(path) != digest:  # then it is as safe as that output was
-                    ways, heir = list(workspace.provenances(path, digest)), next(workspace.provenances(path, self._digest_at(path)), None)
-                    moved_on = heir and ways and heir.record["digest"] != digest and _lineage_of(heir.record) == _lineage_of(ways[0].record)
+                    ways, heir = (
+                        list(workspace.provenances(path, digest)),
+                        next(workspace.provenances(path, self._digest_at(path)), None),
+                    )
+                    moved_on = (
+                        heir
+                        and ways
+                        and heir.record["digest"] != digest
+                        and _lineage_of(heir.record) == _lineage_of(ways[0].record)
+                    )
                     if "judge" in row and moved_on:  # the winner of an evaluation, which no target gives any more
                         yield row
                         continue

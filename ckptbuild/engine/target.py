@@ -93,7 +93,6 @@ class Build:
     reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
     hidden: str = ""  # a digest of the values from the environment that a shell sees
     streams: bool = False  # whether the action costs little more than measuring the inputs, and measures them too
-    shares: bool = False  # whether it can be written in one pass with others that read the same inputs
     names_count: bool = False  # whether the paths of the inputs and the output's name are part of the result
 
 

@@ -77,12 +77,12 @@ class Workspace:
         for record in (*self.lock.targets.values(), *self.lock.retired.values()):
             self.locked.setdefault(path := self.real(self.entry(record["output"]).path), []).append(record)
             self.written.setdefault(path, set()).add(record["digest"])
-        for output, digest in self.lock.former.items():
-            self.written.setdefault(self.real(self.entry(output).path), set()).add(digest)
+        for label, digest in self.lock.former.items():
+            self.written.setdefault(self.real(self.entry(label).path), set()).add(digest)
         self.spellings: dict[str, set[str]] = {}  # the ledger's names for each real path
         self.unnoted = dict(self.locked)  # the records that only the lock has
-        for output, lines in self.ledger.lines.items():
-            self.spellings.setdefault(path := self.real(resolve(self.root, output)), set()).add(output)
+        for label, lines in self.ledger.lines.items():
+            self.spellings.setdefault(path := self.real(resolve(self.root, label)), set()).add(label)
             self.written.setdefault(path, set()).update(noted := {digest for digest, _ in lines})
             self.unnoted[path] = [record for record in self.unnoted.get(path, ()) if record["digest"] not in noted]
 

@@ -59,7 +59,9 @@ def expand(document: Document, root: str, overrides: Mapping[str, Any]) -> Expan
         for name, value in (top[section] or {}).items()
         for full_name, local in _cases(document, root, real, (section, name), value)
     ]
-    groups: dict[str, list[str]] = {name: [] for section in top if section not in ("vars", "sources") for name in top[section] or ()}
+    groups: dict[str, list[str]] = {
+        name: [] for section in top if section not in ("vars", "sources") for name in top[section] or ()
+    }
     for (section, name), full_name, _, _ in cases:
         if section != "sources":
             groups.setdefault(name, []).append(full_name)
@@ -120,7 +122,9 @@ def _is_axis(axis: Any) -> bool:
     """So that a valid manifest need not load the validator."""
     if isinstance(axis, dict):
         return list(axis) == ["glob"] and isinstance(axis["glob"], str)
-    values = [one for value in axis for one in (value if type(value) is list else [value])] if type(axis) is list else []
+    values = (
+        [one for value in axis for one in (value if type(value) is list else [value])] if type(axis) is list else []
+    )
     return bool(values) and all(isinstance(value, str | int | float) for value in values)
 
 

@@ -96,7 +96,9 @@ def _link_evaluations(document: Document, rules: Mapping[str, Rule], declared: M
             made = [rules[target] for target in meaning] if isinstance(meaning := rule.names.get(other), list) else []
             options = rule.options.view(StreamingOptions)
             sliding = made and made[0].options.given.get("sliding") and other not in rules and not options.sliding
-            if (any(one.kind == "evaluation" for one in made) or (sliding and rule.kind == "export")) and not options.best:
+            if (
+                any(one.kind == "evaluation" for one in made) or (sliding and rule.kind == "export")
+            ) and not options.best:
                 fact = f"'{other}' stands for several candidates"
                 raise document.error((*declared[name].path, "from"), fact, "choose among them with 'best'")
             for one in made:

@@ -27,7 +27,9 @@ class Evaluation(Rule):
     options: EvaluationOptions
 
     def check(self) -> None:
-        self.scored = dict.fromkeys(t for name in self.options.from_ if type(ts := self.names.get(name)) is list for t in ts)
+        self.scored = dict.fromkeys(
+            t for name in self.options.from_ if type(ts := self.names.get(name)) is list for t in ts
+        )
         self.early: dict[str, Scores | Error] = {}  # by digest, for outputs that were scored as soon as they were made
         self.evaluator: Evaluator | None = None
 
@@ -41,10 +43,13 @@ class Evaluation(Rule):
         if not rows:
             raise TooFew("it has no candidate yet", "check 'from'")
         unscored = [row for row in present if not (row.update(scores=evaluator.known(row["key"])) or row["scores"])]
-        absent = [row["candidate"] for row in unscored if row["candidate"] in self.scored and not self._is_there(context, row)]
+        absent = [
+            row["candidate"] for row in unscored if row["candidate"] in self.scored and not self._is_there(context, row)
+        ]
 
         def action(staged: str) -> Result:
-            found, errors = {}, {}
+            found: dict[str, Scores] = {}
+            errors = {}
             for row in unscored:
                 try:
                     found[row["key"]] = found.get(row["key"]) or self._score(context, evaluator, row)
@@ -57,26 +62,49 @@ class Evaluation(Rule):
             failure = Error(f"{listing(errors)} could not be scored: {next(iter(errors.values()))}") if errors else None
             return Result({"judge": evaluator.judge}, [{"scores": own} for own in scores], failure=failure)
 
-        if needed := [row["candidate"] for row in unscored if row["candidate"] in absent and row["digest"] not in self.early]:
+        if needed := [
+            row["candidate"] for row in unscored if row["candidate"] in absent and row["digest"] not in self.early
+        ]:
             raise Missing(needed)
         # A candidate may vanish at any time, so none of these is watched for changes.
-        notes = ({key: value for key, value in row.items() if key not in ("path", "digest") and value is not None} for row in rows)
-        inputs = [Input(context.workspace.entry(row["path"]), row["digest"], **own) for row, own in zip(rows, notes, strict=True)]
+        notes = (
+            {key: value for key, value in row.items() if key not in ("path", "digest") and value is not None}
+            for row in rows
+        )
+        inputs = [
+            Input(context.workspace.entry(row["path"]), row["digest"], **own)
+            for row, own in zip(rows, notes, strict=True)
+        ]
         reasons = [f"no score for {listing((row['candidate'] for row in unscored), 3)}"] * bool(unscored)
-        reasons += ["its scores changed"] * (not unscored and record is not None and _table(record["inputs"]) != _table(rows))
+        reasons += ["its scores changed"] * (
+            not unscored and record is not None and _table(record["inputs"]) != _table(rows)
+        )
         summary = f"{len(rows)} candidate{'s' * (len(rows) > 1)}"
-        return Build(self.outputs[0], summary, action, inputs, evaluator.needs, False, reasons, evaluator.command.hidden())
+        return Build(
+            self.outputs[0], summary, action, inputs, evaluator.needs, False, reasons, evaluator.command.hidden()
+        )
 
     def _candidates(self, context: Context, evaluator: Evaluator) -> Iterator[Row]:
         def row(name: str, candidate: str, path: str, digest: str, step: int | None) -> Row:
-            return {"candidate": candidate, "from": name, "path": path, "digest": digest, "step": step, "key": evaluator.key(digest)}
+            return {
+                "candidate": candidate,
+                "from": name,
+                "path": path,
+                "digest": digest,
+                "step": step,
+                "key": evaluator.key(digest),
+            }
 
         for name in dict.fromkeys(self.options.from_):
             if not isinstance(meaning := self.names[name], Source):
                 for target in (target for target in meaning if target in context.outputs):
                     record = context.workspace.lock.targets[target]
                     own = row(name, target, record["output"], record["digest"], _step_of(context, record))
-                    if target not in context.workspace.final or self._is_there(context, own) or evaluator.known(own["key"]):
+                    if (
+                        target not in context.workspace.final
+                        or self._is_there(context, own)
+                        or evaluator.known(own["key"])
+                    ):
                         yield own
                 continue
             ordered = bool(self.options.last or self.options.every or self.options.span)
@@ -89,7 +117,9 @@ class Evaluation(Rule):
                     raise
                 members = []
             for member in members:
-                yield row(name, member.entry.label, member.entry.label, evaluator.content(member.entry.afresh()), member.step)
+                yield row(
+                    name, member.entry.label, member.entry.label, evaluator.content(member.entry.afresh()), member.step
+                )
 
     def _past(self, context: Context, evaluator: Evaluator, record: Record | None, present: list[Row]) -> Iterator[Row]:
         """The rows of earlier builds that still hold. After an edit, those of candidates that it leaves out do not."""
@@ -99,8 +129,14 @@ class Evaluation(Rule):
         sources = [recipe.get("sources", {}) for recipe in (record["recipe"], self.recipe)]
         for row in record["inputs"]:
             holds = "scores" in row and row["key"] == evaluator.key(row["digest"]) and row["from"] in self.options.from_
-            if holds and (row["candidate"], row.get("step")) not in taken and len({str(s.get(row["from"])) for s in sources}) == 1:
-                left_out = record["recipe"] != self.recipe and row["candidate"] == row["path"] and self._is_there(context, row)
+            if (
+                holds
+                and (row["candidate"], row.get("step")) not in taken
+                and len({str(s.get(row["from"])) for s in sources}) == 1
+            ):
+                left_out = (
+                    record["recipe"] != self.recipe and row["candidate"] == row["path"] and self._is_there(context, row)
+                )
                 if not left_out:
                     yield {"step": None} | row
 
@@ -129,7 +165,9 @@ class Evaluation(Rule):
         row = {"candidate": name, "path": record["output"], "digest": record["digest"]}
         try:
             self.evaluator = evaluator = self.evaluator or Evaluator(self, context, "run")
-            self.early[record["digest"]] = self._score(context, evaluator, row | {"key": evaluator.key(record["digest"])})
+            self.early[record["digest"]] = self._score(
+                context, evaluator, row | {"key": evaluator.key(record["digest"])}
+            )
         except InputChanged:
             return False
         except (Error, OSError) as error:
@@ -138,14 +176,20 @@ class Evaluation(Rule):
 
     def winners(self, context: Context) -> list[str]:
         records = context.workspace.lock.targets
-        known = {row["digest"]: row["scores"] for row in records.get(self.name, {"inputs": []})["inputs"] if "scores" in row}
+        known = {
+            row["digest"]: row["scores"] for row in records.get(self.name, {"inputs": []})["inputs"] if "scores" in row
+        }
         known |= {digest: scores for digest, scores in list(self.early.items()) if isinstance(scores, dict)}
         rows = [
             {"candidate": name, "step": _step_of(context, record), "scores": known[record["digest"]]}
             for name in self.scored
-            if (record := records.get(name)) and record["digest"] in known and os.path.lexists(context.workspace.entry(record["output"]).path)
+            if (record := records.get(name))
+            and record["digest"] in known
+            and os.path.lexists(context.workspace.entry(record["output"]).path)
         ]
-        return [row["candidate"] for best in self.choices for row in ranked(sorted(rows, key=_place), best)[: best.count]]
+        return [
+            row["candidate"] for best in self.choices for row in ranked(sorted(rows, key=_place), best)[: best.count]
+        ]
 
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
         found = (context.workspace.content(entry.path), files_at(context, entry).digest) if stamp_of(entry) else ()
@@ -184,7 +228,9 @@ def _step_of(context: Context, record: Record) -> int | None:
     for row in (row for row in record["inputs"] if not row.get("unused")):
         earlier = (r for r in workspace.lock.targets.values() if r["digest"] == row["origin"] and r is not record)
         upstream = next(earlier, None) if "origin" in row else None
-        steps.append(_step_of(context, upstream) if upstream and upstream["digest"] != record["digest"] else row.get("step"))
+        steps.append(
+            _step_of(context, upstream) if upstream and upstream["digest"] != record["digest"] else row.get("step")
+        )
     return max((step for step in steps if step is not None), default=None)
 
 

@@ -27,7 +27,9 @@ class Evaluator:
         self.command = command = Invocation(rule, context, key)
         self.needs = [*command.needs, *command.scripts]
         # The same for every target that has this command, these scripts and this data.
-        self.judge = digests.of_value([command.script, sorted(str(need.digest) for need in self.needs), command.hidden()])
+        self.judge = digests.of_value(
+            [command.script, sorted(str(need.digest) for need in self.needs), command.hidden()]
+        )
 
     def content(self, entry: Entry) -> str:
         """The digest of a checkpoint, which for an output is the one in its record."""
@@ -68,7 +70,10 @@ class Evaluator:
         self.command.verify()
         if (scores := _parsed(printed.rpartition("\n")[2].strip())) is None:
             shown = self.context.workspace.masked(printed).rpartition("\n")[2]  # before it is cut
-            raise Error(f"'{self.option}' must print a score last, and it printed {shown[-80:]!r}", "print a number, or a JSON object of numbers")
+            raise Error(
+                f"'{self.option}' must print a score last, and it printed {shown[-80:]!r}",
+                "print a number, or a JSON object of numbers",
+            )
         return {name: float(value) if math.isfinite(value) else None for name, value in scores.items()}
 
 

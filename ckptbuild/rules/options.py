@@ -42,7 +42,10 @@ class TargetOptions(Options):
         additionalProperties={
             "type": ["array", "object"],
             "minItems": 1,
-            "items": {"type": ["string", "number", "boolean", "array"], "items": {"type": ["string", "number", "boolean"]}},
+            "items": {
+                "type": ["string", "number", "boolean", "array"],
+                "items": {"type": ["string", "number", "boolean"]},
+            },
             "properties": {"glob": {"type": "string"}},
             "required": ["glob"],
             "additionalProperties": False,
@@ -81,7 +84,9 @@ class StreamingOptions(ChoosingOptions):
         convert=lambda given: None if given is False else Sliding({} if given is True else given),
         type=["boolean", "object"],
     )
-    keep: bool = option("False keeps the output only while another target needs it, or while it wins an evaluation.", True)
+    keep: bool = option(
+        "False keeps the output only while another target needs it, or while it wins an evaluation.", True
+    )
     nonfinite: Literal["error", "allow"] = option(
         "What a NaN in a weight does, or an infinity that the inputs do not all share.", "error"
     )
@@ -117,7 +122,12 @@ class ExportOptions(StreamingOptions):
 class EvaluationOptions(ChoosingOptions):
     """A command that scores each target in 'from', and the selected checkpoints of each source. The output is a CSV."""
 
-    run: str = option("A shell command that is given ${checkpoint}, and prints a number or a JSON object of numbers last.", required=True, script="checkpoint", minLength=1)
+    run: str = option(
+        "A shell command that is given ${checkpoint}, and prints a number or a JSON object of numbers last.",
+        required=True,
+        script="checkpoint",
+        minLength=1,
+    )
 
 
 class CommandOptions(TargetOptions):

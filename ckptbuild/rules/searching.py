@@ -1,7 +1,6 @@
 """The rule for an average whose method picks its inputs by trying them, as a greedy soup does."""
 
 import math
-import re
 from typing import Any
 
 from ckptbuild import progress

@@ -10,10 +10,10 @@ from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.target import Context, Input, Missing, Rank
 from ckptbuild.errors import Error, NoCheckpoints, TooFew, suggest
 from ckptbuild.formats.description import Format, Weights
-from ckptbuild.rules.base import Declaration, Rule
 from ckptbuild.options import BadOption
 from ckptbuild.progress import notice
 from ckptbuild.rules import candidates
+from ckptbuild.rules.base import Declaration, Rule
 from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.runs import select
 from ckptbuild.runs.find import stamp_of
@@ -73,7 +73,7 @@ class Streaming(Rule):
         def measure() -> str:
             work = self.work(context, [member], form or formats.named(member.save.facts().format))
             with member.save.alone():  # so that targets side by side do not each read it
-              return work.digest(member.save.open(), self.keys(member), whole=whole)
+                return work.digest(member.save.open(), self.keys(member), whole=whole)
 
         notes = {"step": member.step, **notes} | ({} if member.score is None else {"score": member.score})
         notes["judge"] = member.judge or None
@@ -174,9 +174,13 @@ class Streaming(Rule):
         if not (scored := [one for one in rows if one[1]["scores"].get(best.metric) is not None]):
             known = {metric for _, row, _ in rows for metric in row["scores"]}
             raise TooFew(f"no candidate of {name} has a score for '{best.metric}'", suggest(best.metric, known))
-        member, top, _ = min(reversed(scored), key=lambda one: one[1]["scores"][best.metric] * (1 if best.mode == "min" else -1))
+        member, top, _ = min(
+            reversed(scored), key=lambda one: one[1]["scores"][best.metric] * (1 if best.mode == "min" else -1)
+        )
         record = context.workspace.lock.targets.get(self.name)
-        if member is None and not (record and any(row.get("score") == top["scores"][best.metric] for row in record["inputs"])):
+        if member is None and not (
+            record and any(row.get("score") == top["scores"][best.metric] for row in record["inputs"])
+        ):
             notice(f"the best candidate, {top['candidate']} at step {top.get('step')}, is gone")
         judges = {rule.name: context.workspace.lock.targets[rule.name]["details"]["judge"] for rule in rules}
         return [m._replace(score=row["scores"][best.metric], judge=judges[by]) for m, row, by in scored if m]
@@ -189,7 +193,9 @@ class Streaming(Rule):
                 return []
             raise Error("'sliding' takes its steps from a source, or from one other sliding target", "change 'from'")
         members = [member for name in options.from_ for member in self.members(context, name, "ordered")]
-        members = select.select(self.root, members, select.Selection(steps=options.given.get("steps", {})), ordered=True)
+        members = select.select(
+            self.root, members, select.Selection(steps=options.given.get("steps", {})), ordered=True
+        )
         steps = [member.step or 0 for member in members]
         if steps != sorted(set(steps)):
             raise Error("'sliding' needs one run, whose steps rise", "change 'from'")
@@ -199,7 +205,9 @@ class Streaming(Rule):
         every, ends = options.sliding.every if options.sliding else None, []
         for index, step in enumerate(steps):
             within = [other for other in steps[: index + 1] if not options.span or other > step - options.span]
-            full = len(within) > (count - 1) * (options.every or 1) and (not options.span or before[0] <= step - options.span)
+            full = len(within) > (count - 1) * (options.every or 1) and (
+                not options.span or before[0] <= step - options.span
+            )
             if full and (not every or step // every > before[index] // every):
                 ends.append(step)
         return ends

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptbuild import formats
-from ckptbuild.errors import BadFile, InputChanged
+from ckptbuild.errors import BadFile
 from ckptbuild.runs import trainers
 from ckptbuild.runs.trainers.base import Facts, Trainer
 from ckptbuild.storage.entries import Entry, Seen

@@ -8,7 +8,6 @@ from ckptbuild.options import Mode, Options, option
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
 
-
 MODES: dict[Mode, str] = {
     "min": "loss|err|error|ppl|perplexity|nll|wer|cer|mse|rmse|mae|fid",
     "max": r"acc|accuracy|top\d|f1|bleu|rouge\w*|auc|auroc|map|m?iou|dice|psnr|ssim|precision|recall|reward|fitness",
@@ -48,7 +47,9 @@ class Selection(Options):
 
 def usual_mode(metric: str) -> Mode | None:
     """Whether a score of such a name is usually better when low or when high."""
-    return next((mode for mode, words in MODES.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", metric, re.I)), None)
+    return next(
+        (mode for mode, words in MODES.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", metric, re.I)), None
+    )
 
 
 def select(root: str, members: Sequence[Member], options: Selection, *, ordered: bool) -> list[Member]:
@@ -58,7 +59,9 @@ def select(root: str, members: Sequence[Member], options: Selection, *, ordered:
         for doubt in filter(None, (member.doubt for member in members)):
             raise doubt
     if (options.steps or options.span) and (unknown := [m.entry.label for m in chosen if m.step is None]):
-        raise Error(f"'{'steps' if options.steps else 'span'}' needs a step for {listing(unknown)}", "set 'step' on the source")
+        raise Error(
+            f"'{'steps' if options.steps else 'span'}' needs a step for {listing(unknown)}", "set 'step' on the source"
+        )
     if options.steps:
         every, chosen = (
             chosen,

@@ -93,7 +93,9 @@ def open_sinks(layout: Layout, output: str, stack: ExitStack, *, keep_open: bool
     for index, file in enumerate(layout):
         if isinstance(file, FileLayout | ShardedLayout):
             names, size = (file.names, file.size) if isinstance(file, ShardedLayout) else ([file.name], sys.maxsize)
-            sinks[index] = stack.enter_context(Sink([path_of(output, name) for name in names], size, keep_open=keep_open))
+            sinks[index] = stack.enter_context(
+                Sink([path_of(output, name) for name in names], size, keep_open=keep_open)
+            )
     return sinks
 
 

@@ -10,7 +10,13 @@ from ckptbuild.cli.reply import Reply, one_line
 from ckptbuild.errors import listing
 
 _DOT_SHAPES = {"source": "cylinder", "average": "box", "export": "note", "command": "hexagon", "evaluation": "diamond"}
-_MERMAID_SHAPES = {"evaluation": '[/"{}"/]', "source": '[("{}")]', "average": '["{}"]', "export": '(["{}"])', "command": '{{{{"{}"}}}}'}
+_MERMAID_SHAPES = {
+    "evaluation": '[/"{}"/]',
+    "source": '[("{}")]',
+    "average": '["{}"]',
+    "export": '(["{}"])',
+    "command": '{{{{"{}"}}}}',
+}
 _MERMAID_MARKUP = re.compile(r"[^\w ./,@=-]|(?<![^\W_])_|_(?![^\W_])")
 # Icons, formulas and line breaks are found even among entities, so an invisible character goes inside each.
 _MERMAID_MACRO = re.compile(r"(?<=:)(?=fa-)|(?<=\$)(?=\$)|(?<=\\)(?=n)")
