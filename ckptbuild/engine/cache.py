@@ -153,11 +153,19 @@ class Cache:
                 raise
 
     def prune(self, most: int) -> Pruned:
-        """Remove the least recently used results until the rest fit in `most` bytes."""
-        results, files = (self._at(kind).files() for kind in ("results", "files"))
-        stamps = {entry.path: entry.stamp for entry in (*results.values(), *files.values()) if entry.stamp}
+        """Remove the least recently used results until the rest fit in `most` bytes. Scores are small, and go last."""
+        results, files, scores = (self._at(kind).files() for kind in ("results", "files", "scores"))
+        stamps = {
+            entry.path: entry.stamp for kind in (results, files, scores) for entry in kind.values() if entry.stamp
+        }
         kept: set[str] = set()
         size = 0
+        for path in sorted(
+            (scores[key].path for key in filter(_DIGEST.fullmatch, scores)), key=lambda p: -stamps[p].mtime
+        ):
+            if size + stamps[path].size <= most:
+                kept.add(path)
+                size += stamps[path].size
         for key in sorted(filter(_DIGEST.fullmatch, results), key=lambda key: -stamps[results[key].path].mtime):
             with suppress(*_DAMAGE):
                 paths = {results[key].path, *(files[digest].path for digest in self._result(key)["files"].values())}

@@ -90,7 +90,7 @@ def test_scores_are_in_json_and_python(project):
     save_run(project, range(1, 7))
     scores = project.build()["val"]["scores"]
     assert scores[0] == {"candidate": "swa@4", "step": 6, "loss": 0, "size": 4.5}
-    assert ckptbuild.Project(project / "ckptbuild.yaml").build()["val"].scores == scores
+    assert ckptbuild.build(manifest=project / "ckptbuild.yaml")["val"].scores == scores
 
 
 def test_no_candidate_is_evaluated_twice(project, tmp_path):
