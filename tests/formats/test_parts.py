@@ -255,8 +255,9 @@ def test_fsdps_weights_lie_one_folder_down(tmp_path):
         dcp.save({"optimizer": {"m": torch.ones(2)}}, checkpoint_id=folder / "optimizer_0")
         (folder / "trainer_state.json").write_text(json.dumps({"global_step": value}))
     average(folders, tmp_path / "out")
-    assert tree(tmp_path / "out") == ["pytorch_model_fsdp_0.safetensors"]
-    assert_equal(load_file(tmp_path / "out/pytorch_model_fsdp_0.safetensors"), {"w": torch.full([2], 2.0)})
+    assert tree(tmp_path / "out") == ["pytorch_model_fsdp_0/.metadata", "pytorch_model_fsdp_0/__0_0.distcp"]
+    dcp.load(state := {"model": {"w": torch.zeros(2)}}, checkpoint_id=tmp_path / "out/pytorch_model_fsdp_0")
+    assert_equal(state["model"], {"w": torch.full([2], 2.0)})
 
 
 def test_tensorflow_prefixes_keep_their_names(tmp_path):
