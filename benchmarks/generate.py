@@ -25,9 +25,32 @@ MODELS = {
     "many": {f"t{index}": (16, 64) for index in range(5000)},
 }
 
+LLAMAS = {  # the shapes of SmolLM2
+    "135M": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9},
+    "360M": {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "num_attention_heads": 15},
+}
+
+
+def save_llamas(folder, sizes, dtype, count):
+    """A base, and then models in which each weight has moved from it."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    heads = sizes["num_attention_heads"] // 3
+    config = LlamaConfig(**sizes, vocab_size=49152, num_key_value_heads=heads, tie_word_embeddings=True)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    base = [weight.data.clone() for weight in model.parameters()]
+    for step in range(1, count + 1):
+        model.save_pretrained(f"{folder}/step-{step:04}")
+        for weight, start in zip(model.parameters(), base, strict=True) if step < count else ():
+            weight.data.copy_(torch.randn(weight.shape).mul_(0.002).add_(start))
+
+
 folder, model, dtype, kind, count = sys.argv[1:]
 os.makedirs(folder)
 torch.manual_seed(0)
+if kind == "llama":
+    save_llamas(folder, LLAMAS[model], getattr(torch, dtype), int(count))
+    sys.exit()
 state = {name: torch.randn(shape).mul_(0.02).to(getattr(torch, dtype)) for name, shape in MODELS[model].items()}
 for step in range(1, int(count) + 1):
     for tensor in state.values():

@@ -191,6 +191,30 @@ def diff(data):
     return Row("diff", data, Entrant("ckptbuild", [*OURS, "diff", *pair], {}), [peer])
 
 
+def merges(data):
+    """The first checkpoint is the base."""
+    base, *tuned = data.paths
+    weights = [0.5, 0.3, 0.4]
+    for method, keys, goal in (
+        ("task_arithmetic", {}, 12),
+        ("slerp", {"t": 0.3}, 12),
+        ("model_stock", {}, 8),
+        ("dare_ties", {"density": 0.3}, 15),
+        ("ties", {"density": 0.3}, 25),
+    ):
+        inputs = {"from": tuned[:2]} if method == "slerp" else {"from": tuned, "base": base}
+        models = [{"model": path} for path in inputs["from"]]
+        if method not in ("slerp", "model_stock"):
+            inputs["weights"] = weights
+            models = [model | {"parameters": {"weight": own}} for model, own in zip(models, weights, strict=True)]
+        config = {"merge_method": method, "models": models, "parameters": keys, "dtype": data.dtype}
+        config["base_model"] = inputs.get("base", tuned[0])
+        flags = "--async-write", "--no-write-model-card", "--no-copy-tokenizer"
+        command = [Path(sys.executable).with_name("mergekit-yaml"), "merge.yaml", "out", *flags]
+        peer = Entrant("mergekit", command, {"merge.yaml": json.dumps(config)}, goal)
+        yield Row(f"merge by {method}", data, averaging(method=method, **inputs, **keys), [peer])
+
+
 def on_a_gpu(data):
     cpu = averaging()._replace(name="ckptbuild on the CPU")
     peers = [cpu, torch_loop(data, goal=None, device="cuda"), torch_loop(data, goal=None)]
@@ -231,6 +255,8 @@ def rows(gpu):
         data = Data("124M", "float32", kind, 3)
         writer = {"legacy": "pt", "dcp": "safetensors", "orbax": "safetensors", "tfjs": "safetensors"}.get(kind, kind)
         yield Row("mean", data, averaging(), [framework(data, writer, data.paths)])
+    for model in ("135M", "360M"):
+        yield from merges(Data(model, "bfloat16", "llama", 4))
     yield running(Data("124M", "float32", "pt", 21))
     yield many_targets(Data("tiny", "float32", "safetensors", 1))
     yield many_checkpoints(Data("tiny", "float32", "safetensors", 2000))

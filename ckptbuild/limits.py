@@ -21,6 +21,7 @@ MANIFEST_BYTES = 16 << 20
 EXPANDED_MANIFEST_BYTES = 64 << 20  # what variables and matrices add to it
 MANIFEST_NODES = 1_000_000  # values, once aliases are expanded
 SCRIPT_BYTES = 16 << 20  # of a script, that are read to find what it runs and imports
+MERGED = 32  # inputs of a merge, which takes a part of each at once
 MATRIX = 10_000  # targets from one matrix
 
 

@@ -62,8 +62,11 @@ def keys_given(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _value(key: str, rule: dict[str, Any], typed: Any) -> Any:
-    if rule.get("type") == "array":
-        return [scalar(word.strip()) for text in typed for word in text.strip("[]").split(",")]
+    if rule.get("type") == "array" or ("number" in rule.get("type", "") and "object" in rule["type"]):
+        texts = [text.strip() for text in (typed if isinstance(typed, list) else [typed])]
+        items = ",".join(text[1:-1] if text.startswith("[") and text.endswith("]") else text for text in texts)
+        values = Document(f"--{key}", f"[{items}]").value  # numbers, or {layers: [..]} as in a manifest
+        return values if rule["type"] == "array" or len(values) != 1 else values[0]
     if rule.get("type") != "object":
         return typed if isinstance(typed, list) or scalar(typed) is None else scalar(typed)
     value: dict[str, Any] = {}

@@ -129,7 +129,7 @@ def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, An
         kind: Declared((kind, kind), kind, options, options, {}),
     }
     schema.validate(document, [(one.path, one.kind, one.options) for one in declared.values()])
-    if "weights" not in options and _look_globbed(paths):
+    if not options.keys() & {"weights", "density", "t", "tensors"} and _look_globbed(paths):
         declared["input"] = declared["input"]._replace(options=source | {"globbed": True})
     # Jobs with different outputs run side by side, also from within a build's command.
     name = f"job-{digests.of_value(resolve(root, output))[:16]}"

@@ -26,6 +26,8 @@ from ckptbuild.runs.source import Source
 from ckptbuild.storage import globs
 from ckptbuild.storage.entries import relative, resolve
 
+_ORDERED = ("rename", "tensors")  # mappings whose order counts, which the lock would sort
+
 
 def make(document: Document, root: str, expansion: Expansion, protected: list[str]) -> dict[str, Rule]:
     """`protected` are the project's own files, which no output may hold."""
@@ -58,8 +60,7 @@ def revive(root: str, record: Record, values: Mapping[str, str]) -> Rule | None:
     """The rule that made a record, whatever the manifest says now. It can judge the record, but not build."""
     try:
         options = environment.expand(record["recipe"], {**os.environ, **values})
-        if isinstance(options.get("rename"), list):
-            options["rename"] = dict(options["rename"])
+        options |= {key: dict(options[key]) for key in _ORDERED if isinstance(options.get(key), list)}
         declared = {name: Declared((), "source", one, one, {}) for name, one in options.pop("sources", {}).items()}
         names = {name: _source(Document(""), one) for name, one in declared.items()}
         names |= {path: Source([path]) for path in listed(options.get("from")) if "/" in path}
@@ -173,12 +174,7 @@ def _declaration(
     recipe: dict[str, Any] = {
         key: str(v) if isinstance(v, Script) else v for key, v in one.masked.items() if fields[key].in_recipe
     }
-    if "rename" in recipe:  # the lock sorts keys, and here their order counts
-        recipe["rename"] = (
-            [list(pair) for pair in one.masked["rename"].items()]
-            if isinstance(recipe["rename"], dict)
-            else recipe["rename"]
-        )
+    recipe |= {key: list(map(list, recipe[key].items())) for key in _ORDERED if isinstance(recipe.get(key), dict)}
     if sources:
         recipe["sources"] = {other: source.masked for other, source in sources.items()}
     environment = {key: value for part in (one, *sources.values()) for key, value in part.environment.items()}

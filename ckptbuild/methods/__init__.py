@@ -11,6 +11,12 @@ _PLACES = {
     "linear": "linear.Linear",
     "anneal": "anneal.Anneal",
     "weighted": "weighted.Weighted",
+    "task_arithmetic": "task_arithmetic.TaskArithmetic",
+    "ties": "ties.Ties",
+    "dare": "dare.Dare",
+    "dare_ties": "dare_ties.DareTies",
+    "slerp": "slerp.Slerp",
+    "model_stock": "model_stock.ModelStock",
     "greedy": "greedy.Greedy",
 }
 METHODS: dict[str, type[Method]] = {

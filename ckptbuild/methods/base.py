@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from ckptbuild.options import Mode, Options, option
 
@@ -15,7 +15,36 @@ if TYPE_CHECKING:
 class Method(Options):
     """Its docstring's first line is its entry in the reference. As it stands, it is a weighted mean."""
 
-    ordered: ClassVar[bool] = True  # whether the order of the inputs matters
+    needs_base: ClassVar[bool] = False  # then the base's tensor comes first among those that it combines
+    rereads: ClassVar[bool] = False  # whether it passes over a whole tensor before it gives a part of the result
+    is_weighted_sum: ClassVar[bool] = True  # of the inputs, with the weights below
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the order of the inputs matters."""
+        return True
+
+    @property
+    def patterns(self) -> Sequence[str]:
+        """For the tensors that have numbers of their own."""
+        return ()
+
+    @property
+    def by_layer(self) -> bool:
+        return False
+
+    def at(self, names: Sequence[str], depth: float) -> Self:
+        """The method for the tensor with these names, at a depth from 0 in the first layer to 1 in the last."""
+        return self
+
+    def check_numbers(self) -> None:
+        """Raise `BadOption` if what `at` returned makes no sense."""
+
+    def shares(self, count: int) -> list[float]:
+        """Each input's part in the result, for the record."""
+        weights = self.weights(count)
+        divisor = self.divisor(weights)
+        return [weight / divisor for weight in weights]
 
     def weights(self, count: int) -> list[float]:
         """Each input's, oldest first."""
@@ -55,12 +84,14 @@ class Cumulative(Method):
 class Search(Method):
     """A method that picks its inputs by trying them."""
 
-    ordered = False
-
     evaluate: str = option(
         "A shell command that is given ${checkpoint} and prints a score last.", required=True, script="checkpoint"
     )
     mode: Mode = option("Whether a lower or a higher score is better.", required=True)
+
+    @property
+    def ordered(self) -> bool:
+        return False
 
     def search(self, count: int, loss: Callable[[list[int]], float], keep: Callable[[list[int]], None]) -> None:
         """Call `keep` with each better choice of inputs, by their indices. `loss` scores the mean of a choice."""

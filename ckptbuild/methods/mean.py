@@ -4,4 +4,6 @@ from ckptbuild.methods.base import Cumulative
 class Mean(Cumulative):
     """Every input has the weight 1."""
 
-    ordered = False
+    @property
+    def ordered(self) -> bool:
+        return False

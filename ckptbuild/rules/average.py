@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ckptbuild import environment, formats
+from ckptbuild import environment, formats, limits
 from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import Format
@@ -31,8 +31,10 @@ class Average(Streaming):
         self.check_choice(self.options.method)
         self.method = self.options.chosen_method()
         self.method.check()
-        if self.options.base and self.options.optimizer == "average":
-            raise BadOption("optimizer", "with a base, only weights are combined", "remove 'optimizer'")
+        if self.method.needs_base and not self.options.base:
+            raise BadOption("", f"method {self.options.method} needs 'base'", "name the model that was fine-tuned")
+        if (self.options.base or not self.method.is_weighted_sum) and self.options.optimizer == "average":
+            raise BadOption("optimizer", "a merge combines only weights", "remove 'optimizer'")
         if self.options.base and self.accumulates:
             raise BadOption("base", "a running average has no base", "export it with 'base' in a further target")
 
@@ -64,12 +66,14 @@ class Average(Streaming):
         base = bases.find(self, context, members)
         every = [*base, *members]
         output, form = self.destination((base or members)[-1])
-        given = self.method.weights(len(members))
-        divisor = self.method.divisor(given)
+        if not self.method.is_weighted_sum and len(members) > limits.MERGED:
+            fact = f"{self.method_name} takes at most {limits.MERGED} checkpoints, and there are {len(members)}"
+            raise Error(fact, "select fewer, or average some of them first")
+        shares = self.method.shares(len(members))
         inputs = [self.input(context, member, form, whole=True, base=True) for member in base]
         inputs += [
-            self.input(context, member, form, whole=not base and index == len(members) - 1, weight=weight / divisor)
-            for index, (member, weight) in enumerate(zip(members, given, strict=True))
+            self.input(context, member, form, whole=not base and index == len(members) - 1, weight=share)
+            for index, (member, share) in enumerate(zip(members, shares, strict=True))
         ]
         needs = needs_of(self, context)
         # Adapters of one run and of several are combined differently, so there the paths count as well.

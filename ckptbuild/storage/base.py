@@ -21,6 +21,8 @@ class Stamp(NamedTuple):
 class File(ABC):
     """One version of a file. Any thread may read it. Finding another version raises `InputChanged`."""
 
+    remote = False  # whether reading it again means fetching it again
+
     def __init__(self, label: str, size: int) -> None:
         self.label = label
         self.size = size
@@ -74,6 +76,7 @@ class Window(File):
         super().__init__(file.label, size)
         self.file = file
         self.offset = offset
+        self.remote = file.remote
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self.file.read_into(buffer, self.offset + offset)

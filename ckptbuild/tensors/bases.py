@@ -11,6 +11,7 @@ from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import names
 from ckptbuild.tensors.average import Policy
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
+from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.sums import Casts
 from ckptbuild.tensors.tensor import Tensor
 
@@ -19,7 +20,10 @@ _COMPUTED = re.compile(
     r"(^|\.)((attn|attention|crossattention)\.(bias|masked_bias)|inv_freq|position_ids|causal_mask)$"
 )
 _PARAMETER = re.compile(r"(^|[./])(weight|bias|kernel)$")
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|predictions\.decoder|vocab_projector)(\.decoder)?\.weight$")
+# What a language model has once, and cannot do without.
+_NEEDED = re.compile(r"^(\w+\.)?(lm_head|embed_out|embed_tokens|wte|wpe|norm|ln_f)\.weight$")
+_OLD_NORM = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")  # as the first BERT checkpoints have them
 
 
 class Match(NamedTuple):
@@ -32,16 +36,21 @@ def match(base: Checkpoint, inputs: Sequence[Checkpoint], policy: Policy) -> Mat
     newest, ours = inputs[-1], _weights(base)
     paired = [_pair(base, checkpoint) for checkpoint in inputs]
     wanted = policy.combined(base)
-    kept = {_weights(newest)[name].tensor for name in policy.combined(newest).keys() & _weights(newest).keys()}
-    copied = {name for name, item in paired[-1].items() if item.tensor not in kept and policy.copy and item.summable}
+    named, theirs = _copied(base, policy), _weights(newest)
+    named_there = {theirs[name].tensor for name in _copied(newest, policy) if name in theirs}
+    copied = named | {name for name, item in paired[-1].items() if item.tensor in named_there}
     terms: dict[str, list[Tensor]] = {}
     for name in (name for name in ours if name in wanted and name not in copied):
         lacking = [checkpoint for checkpoint, own in zip(inputs, paired, strict=True) if name not in own]
         if lacking and not _COMPUTED.search(name) and (len(lacking) < len(inputs) or _is_missed(name, paired[-1])):
-            raise Error(lacking[-1].label, f"it has no '{name}', which is in {base.label}", "check 'base' and 'from'")
+            remedy = "check 'base', or list it under 'copy' to take it from the last input, or else from the base"
+            raise Error(lacking[-1].label, f"it has no '{name}', which is in {base.label}", remedy)
         if not lacking:
             terms[name] = [ours[name].tensor, *(own[name].tensor for own in paired)]
             _check_shapes(name, terms[name], [base, *inputs])
+    for name in (name for name in paired[-1] if name not in terms and name not in copied):  # integers, above all
+        _check_shapes(name, [ours[name].tensor, paired[-1][name].tensor], [base, newest])
+    _tie_heads(terms)
     extra = [_extra(checkpoint, own, policy) for checkpoint, own in zip(inputs, paired, strict=True)]
     taken = {name: item for name, item in paired[-1].items() if name not in terms}
     if reshaped := [*extra[-1], *(name for name, item in taken.items() if not _fits(item, ours[name]))]:
@@ -50,10 +59,23 @@ def match(base: Checkpoint, inputs: Sequence[Checkpoint], policy: Policy) -> Mat
         progress.notice(f"not in every input, so taken from the base: {listing(alone, 3)}")
     keys, casts = names.matching_names(base), Casts(newest.label)
     items = {
-        keys[name]: ours[name]._replace(tensor=casts.to(name, item.tensor, ours[name].tensor.dtype))
+        keys[name]: ours[name]._replace(tensor=casts.to(name, item.tensor, ours[name].dtype_under(policy.dtype)))
         for name, item in taken.items()
     }
     return Match(base.with_items({**base.items, **items}), terms)
+
+
+def _copied(checkpoint: Checkpoint, policy: Policy) -> set[str]:
+    return replace(policy, copy=()).combined(checkpoint).keys() - policy.combined(checkpoint) if policy.copy else set()
+
+
+def _tie_heads(terms: dict[str, list[Tensor]]) -> None:
+    """A head that is a copy of the embedding in every checkpoint must come out as one too, whatever is drawn."""
+    for name in filter(_HEAD.search, terms):
+        for other in (tensors for own, tensors in terms.items() if own != name):
+            if all(_is_twin(name, *pair) for pair in zip(terms[name], other, strict=True)):
+                terms[name] = other
+                break
 
 
 def _weights(checkpoint: Checkpoint) -> dict[str, Item]:
@@ -63,13 +85,13 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Item]:
 
 def _pair(base: Checkpoint, checkpoint: Checkpoint) -> dict[str, Item]:
     """The input's weights under the base's names. A tied weight may be stored under fewer names in either."""
-    ours, theirs = _weights(base), _weights(checkpoint)
-    paired = {name: theirs[name] for name in ours if name in theirs}
+    ours, theirs = _weights(base), {_modern(name): item for name, item in _weights(checkpoint).items()}
+    paired = {name: item for name in ours if (item := theirs.get(_modern(name)))}
     # A model with a head puts a prefix, such as `transformer.`, before the names of the same model without one.
     for prefix in sorted({f"{name.partition('.')[0]}." for name in (*ours, *theirs) if "." in name}):
         if 2 * len(paired) < min(len(ours), len(theirs)):
             for spell in (prefix.__add__, lambda name, prefix=prefix: name.removeprefix(prefix)):
-                found = {name: item for name in ours if (item := theirs.get(spell(name)) or theirs.get(name))}
+                found = {name: item for name in ours if (item := theirs.get(spell(_modern(name))) or paired.get(name))}
                 paired = max(paired, found, key=len)
     if not any(item.tensor.dtype.floating for item in paired.values()):
         name = next(iter(theirs), "")
@@ -77,7 +99,11 @@ def _pair(base: Checkpoint, checkpoint: Checkpoint) -> dict[str, Item]:
     for name in (name for name in ours if name not in paired):
         if twin := next((other for other in paired if _is_twin(name, ours[name].tensor, ours[other].tensor)), None):
             paired[name] = paired[twin]
-    return paired
+    return {name: item for name, item in paired.items() if _fits(item, ours[name]) or not _COMPUTED.search(name)}
+
+
+def _modern(name: str) -> str:
+    return _OLD_NORM.sub(lambda found: "weight" if found[0] == "gamma" else "bias", name)
 
 
 def _is_twin(name: str, tensor: Tensor, other: Tensor) -> bool:
@@ -88,7 +114,9 @@ def _is_twin(name: str, tensor: Tensor, other: Tensor) -> bool:
 
 
 def _is_missed(name: str, paired: Mapping[str, Item]) -> bool:
-    """Whether an input that lacks it has its like in another layer, or another parameter of its module."""
+    """Whether an input needs it: it has its like in another layer, or another parameter of its module."""
+    if _NEEDED.search(name):
+        return True
     kind, module = re.sub(r"\d+", "#", name), _PARAMETER.sub("", name)
     return any(re.sub(r"\d+", "#", other) == kind or _PARAMETER.sub("", other) == module for other in paired)
 
@@ -137,12 +165,12 @@ def _on_newest(
     return Match(newest, own)
 
 
-def rebased(base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+def rebased(base: Checkpoint, checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
     """The base, with the weights of one input in place of its own."""
-    template, terms = match(base, [checkpoint], Policy())
+    template, terms = match(base, [checkpoint], Policy(dtype=dtype))
     keys, casts = names.matching_names(template), Casts(checkpoint.label)
-    items = {
-        keys[name]: template.items[keys[name]]._replace(tensor=casts.to(name, own, place.dtype))
-        for name, (place, own) in terms.items()
-    }
-    return replace(template, label=checkpoint.label, items={**template.items, **items})
+    items = dict(template.items)
+    for name, (_, own) in terms.items():
+        place = items[keys[name]]
+        items[keys[name]] = place._replace(tensor=casts.to(name, own, place.dtype_under(dtype)))
+    return replace(template, label=checkpoint.label, items=items)

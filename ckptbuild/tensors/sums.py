@@ -11,7 +11,7 @@ from ckptbuild.errors import Error, listing
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import kernels, nans
 from ckptbuild.tensors.checkpoint import Item
-from ckptbuild.tensors.dtypes import BFLOAT16, EXPONENT, FLOAT16, FLOAT32, FLOAT64, DType, real
+from ckptbuild.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, real
 from ckptbuild.tensors.kernels.value import Value
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
@@ -27,7 +27,7 @@ def weighted_sum(elements: list[Value], scalars: list[Value], dtype: DType, subt
     *weights, divisor = scalars
     total = reduce(add, (weight * x.to(FLOAT64) for weight, x in zip(weights, elements, strict=True)))
     result, last = (total / divisor).to(dtype), elements[-1]
-    special = (result.bits() & EXPONENT[dtype]).equals(EXPONENT[dtype])
+    special = ~result.is_finite()
     return result, special | last.bits().equals(-1 << 8 * last.dtype.size - 1) if subtracts else special
 
 
@@ -79,10 +79,14 @@ class Sum(Tensor):
             self.fix_special_values(start, stop, out, scratch)
         return out
 
+    @property
+    def is_variance(self) -> bool:
+        return _VARIANCE.search(self.name) is not None
+
     def _needs_fixup(self) -> bool:
         """Whether each block needs fixing. Elsewhere, rounding gives equal inputs their bits back by itself."""
         formula, count = self.formula, len(self.inputs)
-        if formula.subtracts and (count > _GROUP or formula.divisor < 0 or _VARIANCE.search(self.name)):
+        if formula.subtracts and (count > _GROUP or formula.divisor < 0 or self.is_variance):
             return True
         wide = FLOAT64 in (real(self.dtype), real(self.inputs[-1].dtype))
         return wide and formula.keeps and not formula.subtotal and count > 1
@@ -125,7 +129,7 @@ class Sum(Tensor):
                 raise nans.nan_error(label, name)
             if (~np.isfinite(result) & (culprit < 0)).any():
                 raise Error(label, f"'{name}' overflows {self.dtype.name}", "choose a 'dtype' with more range")
-        if formula.subtracts and _VARIANCE.search(name) and (result < 0).any():
+        if formula.subtracts and self.is_variance and (result < 0).any():
             raise Error(f"the weights make the variance '{name}' negative", "list it under 'copy' to take the newest")
 
 

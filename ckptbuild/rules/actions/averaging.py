@@ -13,13 +13,13 @@ from ckptbuild.formats.description import Flattening
 from ckptbuild.formats.huggingface import configs
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.methods import Method
-from ckptbuild.rules.actions import optimizers
+from ckptbuild.rules.actions import optimizers, tailoring
 from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_keys, with_units
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.options import AverageOptions
-from ckptbuild.tensors import average, bases, names, nans, origins, placeholders
+from ckptbuild.tensors import average, bases, names, nans, origins, placeholders, spools
 from ckptbuild.tensors.checkpoint import Checkpoint, Need, Role
-from ckptbuild.tensors.dtypes import DTYPES
+from ckptbuild.tensors.dtypes import DTYPES, DType
 from ckptbuild.tensors.layout import Layout
 from ckptbuild.tensors.sums import Formula
 from ckptbuild.tensors.tensor import Tensor
@@ -112,9 +112,15 @@ class Averaging(Work):
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
         if self.based:
             return self.finish(self.merged(*checkpoints))
-        inputs, given = self.keyed(checkpoints), self.method.weights(len(checkpoints))
+        inputs = self.keyed(checkpoints)
         self.check(inputs)
-        return self.finish(self.combined(inputs, self.formula(inputs, given, self.method.divisor(given))))
+        return self.finish(self.combined(inputs, self._usual_formula(inputs[-1], inputs)))
+
+    def _usual_formula(self, template: Checkpoint, inputs: Sequence[Checkpoint]) -> Formula:
+        """That of a tensor with no numbers of its own."""
+        method = self.method.at([], 0.0)
+        formula = self.formula([template], weights := method.weights(len(inputs)), method.divisor(weights))
+        return replace(formula, labels=[checkpoint.label for checkpoint in inputs])
 
     def merged(self, base: Checkpoint, *given: Checkpoint) -> Checkpoint:
         """The base, with the inputs' combined weights in place of its own."""
@@ -128,15 +134,26 @@ class Averaging(Work):
         terms = {name: [*map(unrounded, tensors)] for name, tensors in terms.items()}
         if self.options.unrelated != "allow":
             origins.check_base(terms, labels)
-        weights = self.method.weights(len(inputs))
-        formula = replace(self.formula([template], weights, self.method.divisor(weights)), labels=labels[1:])
-        terms = {name: tensors[1:] for name, tensors in terms.items()}
-        return average.average(template, terms, formula, policy, self.method.combine)
+        formula = self._usual_formula(template, given)
+        if self.method.needs_base:
+            return self._average(template, terms, replace(formula, labels=labels))
+        return self._average(template, {name: tensors[1:] for name, tensors in terms.items()}, formula)
 
     def combined(self, inputs: Sequence[Checkpoint], formula: Formula) -> Checkpoint:
-        return average.average(
-            inputs[-1], average.terms(inputs, self.policy), formula, self.policy, self.method.combine
-        )
+        return self._average(inputs[-1], average.terms(inputs, self.policy), formula)
+
+    def _average(self, template: Checkpoint, terms: dict[str, list[Tensor]], formula: Formula) -> Checkpoint:
+        methods = tailoring.methods(self.method, template, terms)
+
+        def combine(name: str, tensors: Sequence[Tensor], dtype: DType, formula: Formula) -> Tensor:
+            if (method := methods.get(name, self.method)) is not self.method:
+                weights = method.weights(len(formula.weights))
+                formula = replace(formula, weights=weights, divisor=method.divisor(weights))
+            if method.rereads:
+                return spools.around(tensors, lambda own: method.combine(name, own, dtype, formula))
+            return method.combine(name, tensors, dtype, formula)
+
+        return average.average(template, terms, formula, self.policy, combine)
 
     def finish(self, result: Checkpoint) -> Layout:
         """The layout of the average in the output's format."""

@@ -111,7 +111,8 @@ class Exporting(Work):
     def _rebased(self, base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         if (full := self.on_base(base, checkpoint)) is not checkpoint:
             return full
-        return bases.rebased(*(with_units(with_keys(c, k)) for c, k in zip((base, full), self.keys, strict=True)))
+        base, full = (with_units(with_keys(one, keys)) for one, keys in zip((base, full), self.keys, strict=True))
+        return bases.rebased(base, full, DTYPES[self.options.dtype] if self.options.dtype else None)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
         checkpoint = self._rebased(*checkpoints) if self.based else checkpoints[0]

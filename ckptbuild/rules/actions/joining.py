@@ -22,6 +22,8 @@ class Joining(Averaging):
         if asked := optimizers.asked(self.options):
             fact = f"adapters of different runs are joined at a new rank, so 'optimizer: {asked}' cannot be honoured"
             raise Error(fact, "remove 'optimizer'")
+        if not self.method.is_weighted_sum or self.method.patterns or self.method.by_layer:
+            raise Error("adapters of different runs are merged this way only once folded", "set 'base: auto'")
         policy = replace(self.policy, copy=[*self.policy.copy, peft.FACTOR.pattern + "$"])
         joined = join.join(inputs, average.average(inputs[-1], average.terms(inputs, policy), formula, policy), formula)
         if self.format.name != joined.format:

@@ -87,6 +87,8 @@ _shared = _Shared()
 
 
 class RemoteFile(StoredFile):
+    remote = True
+
     def __init__(self, path: str, stamp: Stamp, label: str, fetch: Fetch) -> None:
         super().__init__(path, stamp, label)
         self.version = path, stamp
