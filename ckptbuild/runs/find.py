@@ -13,7 +13,7 @@ from ckptbuild.runs.names import family
 from ckptbuild.runs.save import Save
 from ckptbuild.storage import globs
 from ckptbuild.storage.base import Stamp
-from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.entries import Entry, is_url
 from ckptbuild.storage.memo import Memo
 
 _DEPTH = 5
@@ -156,8 +156,12 @@ class _Scan:
     def _among(self, entries: Iterable[Entry], depth: int, *, scanning: bool = False) -> list[Entry]:
         found: list[Entry] = []
         rest: list[Entry] = []
+        series: set[str] = set()
         for entry in map(_as_prefix, entries):
             if entry.path != self.top.path and (self.is_derived(entry, self.top.path) or _TEMPORARY.match(entry.name)):
+                continue
+            if is_url(entry.path) and _peers(entry.path) in series and entry.is_file():
+                found.append(entry)  # it would count as one of them whatever it held, so it is not worth a request
                 continue
             kind = self.kind(entry)
             if kind == _SHARD:
@@ -166,6 +170,8 @@ class _Scan:
                 found.append(folder)
             elif kind not in ("", _UNUSABLE, _STATE) and not self.is_run(entry):
                 found.append(entry)
+                if is_url(entry.path) and entry.is_file():
+                    series.add(_peers(entry.path))
             elif kind != _STATE:
                 self.unusable += [entry] * (kind == _UNUSABLE)
                 rest.append(entry)

@@ -239,3 +239,13 @@ def test_a_cache_miss_reads_once_and_a_hit_reads_no_tensor(name, store, tmp_path
     assert clone("second") == ("fresh", 2, 0)
     store.objects[name.format(1)] = weights(4, MIB)
     assert clone("third") == ("built", 3, 3)
+
+
+@pytest.mark.parametrize("source", ["s3://lab/run", "s3://lab/run/step-*.safetensors"])
+def test_the_last_three_of_a_long_run_cost_few_requests(source, store, project):
+    store.objects = {f"run/step-{step}.safetensors": weights(step) for step in range(1, 1601)}
+    averaging(project, source, "last: 3").build()
+    assert mean(project) == 1599
+    read = {request.path.rpartition("-")[2].partition(".")[0] for request in store.requests if request.span}
+    assert read <= {"1", "1598", "1599", "1600"}  # the first shows that the names and the stored steps agree
+    assert len(store.requests) < 20
