@@ -49,7 +49,7 @@ def time_once(row, entrant, folder, run):
         measure([sys.executable, HERE / "peers/floor.py", "warming", 0, run], folder)
     if entrant.before is None:
         claim_memory(min(13 * size_of_one(row, run), 6 << 30))
-    return measure(entrant.command, folder)
+    return entrant.timer(entrant.command, folder)
 
 
 def time_row(row, run, scratch, repeats):
@@ -72,7 +72,8 @@ def time_row(row, run, scratch, repeats):
     def beside(index):
         ratio, goal = seconds[index] / seconds[0], entrants[index].goal
         verdict = "" if goal is None or ratio >= goal else f", **under {goal}x**"
-        return f"{entrants[index].name} {seconds[index]:.2f} s, {memory[index]:.0f} MB: {ratio:.1f}x{verdict}"
+        times = f"{ratio:.1f}x" if ratio >= 1 else f"{ratio:.2f}x"
+        return f"{entrants[index].name} {seconds[index]:.2f} s, {memory[index]:.0f} MB: {times}{verdict}"
 
     floor = f"{seconds[-1]:.2f} s: {seconds[0] / seconds[-1]:.1f}x" if row.floor else ""
     peers = "; ".join(beside(index + 1) for index in range(len(row.peers)))

@@ -7,6 +7,7 @@ import os
 import sys
 
 import torch
+from huggingface_hub import save_torch_state_dict
 from peers.frameworks import save
 
 
@@ -23,6 +24,7 @@ MODELS = {
     "124M": transformer(50257, 768, 12),  # GPT-2
     "1B": transformer(50257, 2048, 18),
     "many": {f"t{index}": (16, 64) for index in range(5000)},
+    "experts": {f"layers.{layer}.experts.{index}.weight": (64, 64) for layer in range(100) for index in range(200)},
 }
 
 LLAMAS = {  # the shapes of SmolLM2
@@ -59,5 +61,8 @@ for step in range(1, int(count) + 1):
     if kind == "adam":
         slots = {index: {"exp_avg": t * 0.1, "exp_avg_sq": t * t} for index, t in enumerate(state.values())}
         torch.save({"model": state, "optimizer": {"state": slots, "param_groups": []}, "step": step}, path)
+    elif kind == "shards":
+        os.mkdir(path)
+        save_torch_state_dict(dict(state), path, max_shard_size=sum(t.nbytes for t in state.values()) // 100)
     else:
         save(kind, state, path)

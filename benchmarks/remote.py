@@ -1,6 +1,7 @@
 """Averages checkpoints with Adam state from an S3 server on loopback, with and without a delay to each request.
 
 Prints the bytes that the server sent, the time and the peak memory of the whole process, as a Markdown table.
+It also has the timers for the rows of compare.py that use a bucket or a Dask cluster.
 """
 
 import argparse
@@ -64,38 +65,84 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 256
 
     def __init__(self, run):
         super().__init__(("127.0.0.1", 0), Handler)
         self.run, self.delay, self.sent = run, 0, []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
+    def environment(self):
+        return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}",
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
 
-def build(folder, source):
+
+def from_s3(delay):
+    """Times a command, with the folder's `run` served as s3://run."""
+
+    def timer(command, folder):
+        with Server(folder / "run") as server:
+            server.delay = delay
+            timing = measure(command, folder, server.environment())
+            server.shutdown()
+        return timing
+
+    return timer
+
+
+def in_cpu_time(command, folder):
+    timing = measure(command, folder)
+    return timing._replace(seconds=timing.cpu)
+
+
+def on_dask(command, folder):
+    """The CPU time of a command, and of a new scheduler and its two workers while it runs."""
+    import psutil
+
+    dask, file, cluster = [sys.executable, "-m", "dask"], folder / "scheduler.json", []
+    options = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
+
+    def start(*arguments, ready):
+        cluster.append(process := psutil.Popen([*dask, *arguments, *options], stderr=subprocess.PIPE, text=True))
+        next(line for line in process.stderr if ready in line)
+        threading.Thread(target=process.stderr.read, daemon=True).start()
+
+    def spent():
+        return sum(sum(process.cpu_times()[:2]) for process in cluster)
+
+    try:
+        start("scheduler", "--port", "0", ready="Scheduler at")
+        for _ in range(2):
+            start("worker", "--no-nanny", "--nthreads", "1", ready="Registered to")
+        before = spent()
+        timing = measure([*command, "--scheduler", json.loads(file.read_text())["address"]], folder)
+        return timing._replace(seconds=timing.cpu + spent() - before)
+    finally:
+        for process in reversed(cluster):
+            process.terminate()
+            process.wait()
+
+
+def build(folder, source, server):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     (folder / "ckptbuild.yaml").write_text(MANIFEST.format(source))
     os.sync()
-    return measure(CKPTBUILD, folder)
+    return measure(CKPTBUILD, folder, server.environment())[:2]
 
 
 def compare(scratch, run, repeats):
     server = Server(run)
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[name]
-    os.environ.update(
-        AWS_ENDPOINT_URL=f"http://127.0.0.1:{server.server_port}",
-        AWS_ACCESS_KEY_ID="dummy",
-        AWS_SECRET_ACCESS_KEY="dummy",
-        AWS_EC2_METADATA_DISABLED="true",
-    )
     rows = {"local folder": (run, 0), "S3": ("s3://run", 0), "S3, 30 ms added": ("s3://run", 0.03)}
     results = {name: [] for name in rows}
     for _ in range(repeats):  # the rows take turns, so that a slow minute falls on all of them
         for name, (source, server.delay) in rows.items():
             folder, server.sent = scratch / ("local" if source == run else "remote"), []
-            results[name].append((*build(folder, source), sum(server.sent), len(server.sent)))
+            results[name].append((*build(folder, source, server), sum(server.sent), len(server.sent)))
             if not filecmp.cmp(folder / "mean.pt", scratch / "local/mean.pt", shallow=False):
                 sys.exit(f"{name}: not the bytes of the local build")
     return results

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from remote import from_s3, in_cpu_time, on_dask
 from timing import files_in, measure
 
 HERE = Path(__file__).resolve().parent
@@ -42,6 +43,7 @@ class Entrant(NamedTuple):
     goal: float | None = None  # how many times faster ckptbuild should be
     once: Callable = lambda entrant, folder: None  # sets the folder up
     before: Callable | None = None  # before each timing; by default the folder is made anew
+    timer: Callable = measure
 
 
 class Row(NamedTuple):
@@ -221,6 +223,17 @@ def on_a_gpu(data):
     return Row("mean on a GPU", data, averaging("--device", "cuda"), peers)
 
 
+def far_away(data):
+    ours = manifest(source="s3://run", averages={"out": {"from": "run"}})
+    peer = ours._replace(name="ckptbuild with no delay", goal=0.7, timer=from_s3(0))
+    return Row("remote: mean from S3 with 30 ms added", data, ours._replace(timer=from_s3(0.03)), [peer])
+
+
+def on_a_cluster(data):
+    peer = averaging()._replace(name="ckptbuild in one process", goal=0.5, timer=in_cpu_time)
+    return Row("remote: mean on Dask, in CPU time", data, averaging()._replace(timer=on_dask), [peer])
+
+
 def rows(gpu):
     """Rows that share their data are next to each other."""
     for model in ("tiny", "many", "124M", "1B"):
@@ -260,3 +273,5 @@ def rows(gpu):
     yield running(Data("124M", "float32", "pt", 21))
     yield many_targets(Data("tiny", "float32", "safetensors", 1))
     yield many_checkpoints(Data("tiny", "float32", "safetensors", 2000))
+    yield far_away(Data("124M", "bfloat16", "safetensors", 40))
+    yield on_a_cluster(Data("experts", "float32", "shards", 4))

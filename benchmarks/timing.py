@@ -11,11 +11,12 @@ from typing import NamedTuple
 class Timing(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory
+    cpu: float  # seconds
 
 
-def measure(command, folder):
+def measure(command, folder, environment=os.environ):
     """A child's peak starts at its parent's size, so the caller must import nothing large."""
-    environment = os.environ | {
+    environment = environment | {
         "DVC_NO_ANALYTICS": "1",
         "DVC_SITE_CACHE_DIR": os.path.join(folder, ".dvc-site"),
         "HF_HUB_OFFLINE": "1",
@@ -31,7 +32,7 @@ def measure(command, folder):
         if child.returncode:
             log.seek(0)
             raise RuntimeError(f"{command} failed:\n{log.read().decode()[-2000:]}")
-    return Timing(seconds, usage.ru_maxrss * 1024 / 1e6)
+    return Timing(seconds, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime)
 
 
 def files_in(folder):
