@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from textwrap import indent
 from typing import TYPE_CHECKING, Self, TextIO
 
-from ckptbuild.cli.reply import Reply, printable, ranking, size_text, table, tally
+from ckptbuild.cli.reply import Reply, measured, printable, ranking, size_text, table, tally
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.errors import listing
 from ckptbuild.progress import Progress
@@ -22,8 +22,7 @@ def line(outcome: Outcome, width: int = 0) -> str:
     cells = [f"{outcome.state:5}", outcome.name.ljust(width), outcome.summary, outcome.output or ""]
     if outcome.state in ("built", "restored"):
         cells += [size_text(outcome.size or 0), f"{outcome.seconds:.1f} s"]
-        if quantization := outcome.details.get("quantization"):
-            cells.append(f"worst error {quantization['worst_error']:.3g}")
+        cells += measured(outcome)
     if outcome.reasons:
         cells.append(f"({listing(outcome.reasons, 3)})")
     return "  ".join(filter(None, cells))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ckptbuild.cli.reply import URGENCY, clipped, one_line, printable, ranking, size_text, tally
+from ckptbuild.cli.reply import URGENCY, clipped, measured, one_line, printable, ranking, size_text, tally
 from ckptbuild.engine.outcome import Outcome
 from ckptbuild.errors import listing
 
@@ -41,9 +41,7 @@ def _lines(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 
 def _cells(outcome: Outcome) -> list[str]:
-    what = outcome.summary
-    if quantization := outcome.details.get("quantization"):
-        what += f", worst error {quantization['worst_error']:.3g}"
+    what = ", ".join([outcome.summary, *measured(outcome)])
     return [
         _code(outcome.name),
         "**failed**" if outcome.state == "failed" else outcome.state,

@@ -43,6 +43,16 @@ def size_text(size: float) -> str:
     return f"{size:.3g} TB"
 
 
+def measured(outcome: Outcome) -> list[str]:
+    """How far a target's output is from its input, where the build measured that."""
+    found = []
+    if quantization := outcome.details.get("quantization"):
+        found.append(f"worst error {quantization['worst_error']:.3g}")
+    if (difference := outcome.details.get("prediction_error")) is not None:
+        found.append(f"largest difference {difference:.2g}")
+    return found
+
+
 def tally(outcomes: Sequence[Outcome]) -> str:
     counts = Counter[str](outcome.state for outcome in outcomes)
     states = ("built", "restored", "stale", "fresh", "failed", "skipped")

@@ -179,8 +179,8 @@ class Job:
             record["needs"] = self._rows(plan.needs)
         if result.discovered:
             record["discovered"] = self._rows([self._discovered(p, started) for p in sorted(set(result.discovered))])
-        if result.details:
-            record["details"] = dict(result.details)
+        if details := dict(result.details) | ({"versions": dict(plan.versions)} if plan.versions else {}):
+            record["details"] = details
         if lasting := self.progress.lasting():
             record["notices"] = list(map(self.workspace.masked, lasting))
         return record, sealed, result

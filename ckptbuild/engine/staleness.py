@@ -60,12 +60,15 @@ def of_inputs(workspace: Workspace, plan: Build, record: Record, *, decided: boo
 
 
 def beyond_content(workspace: Workspace, plan: Build, record: Record) -> list[str]:
-    """What a cache key does not cover: the files that an action turned out to read, and the names that a shell sees."""
+    """What a cache key does not cover: the files and packages that an action used, and the names that a shell sees."""
     reasons = []
     for row in record.get("discovered", []):
         entry = workspace.entry(row["path"])
         if not entry.exists() or workspace.memo.recall(CONTENT, entry, digests.of_entry) != row["digest"]:
             reasons.append(f"{row['path']} changed")
+    # A package that is absent tells nothing, so an output stays fresh on a machine that could not build it.
+    used = record.get("details", {}).get("versions", plan.versions)
+    reasons += (f"{name} is now {now}" for name, now in plan.versions.items() if used.get(name) != now)
     if plan.names_count:
         before = [row["path"] for row in (*record["inputs"], *record.get("needs", []))]
         if before != (now := [item.entry.label for item in (*plan.inputs, *plan.needs)]):

@@ -94,6 +94,7 @@ class Build:
     hidden: str = ""  # a digest of the values from the environment that a shell sees
     streams: bool = False  # whether the action costs little more than measuring the inputs, and measures them too
     names_count: bool = False  # whether the paths of the inputs and the output's name are part of the result
+    versions: Mapping[str, str] = field(default_factory=dict)  # of the packages that do its work, where installed
 
 
 class Keep(NamedTuple):

@@ -101,7 +101,9 @@ class Converter(NamedTuple):
 
     script: str
     made_from: str  # the format of its input
-    called: str  # that format, for the user
+    called: str = ""  # that format, for the user. With none, ckptbuild first exports any checkpoint to it.
+    packages: tuple[str, ...] = ()  # whose versions are inputs: the converter, and the runtime that checks it
+    most_in_a_file: int = 0  # weights beyond this many values make the default output a folder
 
 
 class Format(NamedTuple):

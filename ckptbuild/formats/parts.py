@@ -27,7 +27,10 @@ from ckptbuild.tensors.sources import Stored
 from ckptbuild.tensors.tensor import Tensor
 
 _PIPELINE = "model_index.json"
-_SUFFIXES = (".ckpt", *(suffix for one in formats.FORMATS for suffix in (*one.suffixes, *one.own_suffixes)))
+_SUFFIXES = (
+    ".ckpt",
+    *(suffix for one in formats.FORMATS if not one.converter for suffix in (*one.suffixes, *one.own_suffixes)),
+)
 _DEPTH = 4
 
 

@@ -1,5 +1,6 @@
 """Every format, in the order in which they are asked to recognise a path, and the keys that only some have."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from ckptbuild.formats.description import FUNCTION, Converter, Flattening, Format, InChild, Sharding
@@ -25,6 +26,25 @@ class SavedModelOptions(InChild):
     gin: Texts = option("Gin files to parse first.", (), is_input=True)
     bindings: Texts = option("Gin bindings, applied after the files.", ())
     root: str = option("The model's name in the training checkpoint.", "model")
+
+
+class OnnxOptions(InChild):
+    model: str = option(
+        "The function that returns the module and a tuple of example inputs, as pkg.mod:fn or file.py:fn.",
+        required=True,
+        pattern=FUNCTION,
+    )
+    gin: Texts = SavedModelOptions.fields["gin"]  # type: ignore[assignment]
+    bindings: Texts = SavedModelOptions.fields["bindings"]  # type: ignore[assignment]
+    key: Texts = Flattening.fields["key"]  # type: ignore[assignment]
+    exclude: Texts = Flattening.fields["exclude"]  # type: ignore[assignment]
+    rename: Mapping[str, str] = Flattening.fields["rename"]  # type: ignore[assignment]
+    opset: int | None = option("The version of ONNX's operators. Default: PyTorch's.", minimum=1)
+    dynamic_batch: bool = option("Leave the length of the inputs' first axis open.", False)
+
+
+class TfliteOptions(InChild):
+    quantize: Literal["float16", "int8"] | None = option("How weights are stored; int8 is dynamic-range quantisation.")
 
 
 FORMATS = [
@@ -60,7 +80,9 @@ FORMATS = [
         "savedmodel",
         export=(SavedModelOptions,),
         about="a SavedModel, from your model's code",
-        converter=Converter("saved_model", "tf_checkpoint", "TensorFlow checkpoint"),
+        converter=Converter(
+            "saved_model", "tf_checkpoint", "TensorFlow checkpoint", ("tensorflow", "keras", "tf_keras")
+        ),
     ),
     Format(
         "npz",
@@ -91,7 +113,21 @@ FORMATS = [
         "tfjs_model",
         export=(TfjsOptions, InChild),
         about="a TF.js graph model, from a SavedModel",
-        converter=Converter("tfjs_model", "saved_model", "SavedModel"),
+        converter=Converter("tfjs_model", "saved_model", "SavedModel", ("tensorflow", "tensorflowjs")),
+    ),
+    Format(
+        "onnx",
+        suffixes=(".onnx",),
+        export=(OnnxOptions,),
+        about="an ONNX file, from your PyTorch code; for an `output` without that suffix, a folder with external data",
+        converter=Converter("onnx_model", "torch", "", ("torch", "onnxscript", "onnxruntime"), most_in_a_file=1 << 28),
+    ),
+    Format(
+        "tflite",
+        suffixes=(".tflite",),
+        export=(TfliteOptions,),
+        about="a LiteRT model, from a SavedModel",
+        converter=Converter("tflite_model", "saved_model", "SavedModel", ("tensorflow", "ai_edge_litert")),
     ),
     Format("keras", "keras", own_suffixes=(".weights.h5", ".h5", ".keras")),
     Format("orbax", "orbax", nested=True, completing=True),

@@ -24,6 +24,9 @@ class Failure(Exception):
 class Missing(Failure):
     """Holds a module that this interpreter lacks, and the extra that has it."""
 
+    def described(self) -> list[Any]:
+        return [*self.args, sys.executable, sys.version_info[:2], bool(importlib.util.find_spec("pip"))]
+
 
 def line(error: object) -> str:
     return " ".join(str(error).split())[:300]
@@ -41,7 +44,7 @@ def answer(work: Callable[[Fields], Fields], explain: Callable[[BaseException], 
     try:
         result = work(json.loads(asked.read_bytes()))
     except Missing as error:
-        result = {"missing": [*error.args, sys.executable, sys.version_info[:2], bool(importlib.util.find_spec("pip"))]}
+        result = {"missing": error.described()}
     except Failure as error:
         if error.__cause__:
             traceback.print_exception(error.__cause__)

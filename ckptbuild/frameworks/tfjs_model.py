@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import traceback
 import types
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,12 @@ from typing import Any
 __package__ = __name__
 __path__ = [os.path.dirname(__file__)]
 
-from . import protocol
+from . import comparison, protocol
+from .comparison import Unchecked
 from .protocol import Failure, Fields, line
 
 # How far a prediction may be from TensorFlow's, as a share of the output's largest value.
 _TOLERANCE = {None: 1e-3, "uint16": 1e-2, "float16": 2e-2, "uint8": 0.2}
-_BATCH = 2
-_SIZES = (8, 32, 64, 224)  # tried in turn for the other dimensions that a signature leaves open
-_TRIALS = 3
-
-
-class Unchecked(Exception):
-    """Why the two models cannot be compared."""
 
 
 def _converter() -> Any:
@@ -76,51 +69,6 @@ def _guard_weights(writer: Any, kept: list[str]) -> None:
     writer._auto_convert_weight_entry, writer._quantize_entry = convert_entry, quantize_entry
 
 
-def _signature(model: Any) -> str:
-    names: list[str] = sorted(model.signatures)
-    if "serving_default" in names:
-        return "serving_default"
-    if len(names) != 1:
-        found = f"the signatures {', '.join(names)}" if names else "no signature"
-        raise Failure(f"the SavedModel has {found}; save it with one named 'serving_default'")
-    return names[0]
-
-
-def _run_tensorflow(function: Any) -> tuple[list[list[Any]], list[list[Any]]]:
-    """Seeded inputs that the model accepts, and its outputs for them, each in the order of the graph's own."""
-    import numpy as np
-    import tensorflow as tf
-
-    signature = function.structured_input_signature
-    specs = tf.nest.flatten(signature, expand_composites=True)
-    for tensor in (*specs, *function.outputs):
-        if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
-            raise Unchecked(f"it takes or gives {tensor.dtype.name} tensors")
-    random = np.random.default_rng(0)
-
-    def sample(spec: Any, size: int) -> Any:
-        sides = spec.shape.as_list() if spec.shape.rank is not None else [None]
-        shape = [side if side is not None else size if axis else _BATCH for axis, side in enumerate(sides)]
-        numbers = random.random(shape) if spec.dtype.is_floating else random.integers(0, 2, shape)
-        return numbers.astype(spec.dtype.as_numpy_dtype)
-
-    def call(inputs: list[Any]) -> list[Any]:
-        args, keywords = tf.nest.pack_sequence_as(signature, list(map(tf.constant, inputs)), expand_composites=True)
-        return [output.numpy() for output in tf.nest.flatten(function(*args, **keywords), expand_composites=True)]
-
-    for size in _SIZES:
-        trials = [[sample(spec, size) for spec in specs] for _ in range(_TRIALS)]
-        try:
-            expected = [call(inputs) for inputs in trials]
-        except tf.errors.OpError:
-            traceback.print_exc()
-            continue
-        if not all(_distance(a, b) < 1e-5 for a, b in zip(expected[0], call(trials[0]), strict=True)):
-            raise Unchecked("its predictions differ from one call to the next")
-        return trials, expected
-    raise Unchecked("the SavedModel refuses random inputs")
-
-
 def _run_node(function: Any, trials: list[list[Any]], folder: Path, document: dict[str, Any]) -> Any:
     # The converter drops inputs that are unused, and may give the rest other names.
     names = {fields["name"]: name for name, fields in document["signature"].get("inputs", {}).items()}
@@ -146,52 +94,22 @@ def _run_node(function: Any, trials: list[list[Any]], folder: Path, document: di
     return answer["predictions"]
 
 
-def _distance(wanted: Any, got: Any) -> float:
-    """The largest difference as a share of the largest value; infinite where only one side is not a finite number."""
-    import numpy as np
-
-    wanted, got = np.asarray(wanted, np.float64), np.asarray(got, np.float64)
-    finite = np.isfinite(wanted)
-    if wanted.shape != got.shape or not np.isfinite(got[finite]).all():
-        return np.inf
-    if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
-        return np.inf
-    return float(np.abs(wanted[finite] - got[finite]).max(initial=0) / np.abs(wanted[finite]).max(initial=1e-4))
-
-
 def _check(function: Any, folder: Path, document: dict[str, Any], form: str | None) -> float:
     """The distance between the two models' predictions."""
     import numpy as np
-    import tensorflow as tf
 
     if not shutil.which("node"):
         raise Unchecked("Node is not installed")
-    trials, expected = _run_tensorflow(function)
-    predictions = _run_node(function, trials, folder, document)
-    named = sorted(function.structured_outputs.items())
-    names = [name for name, output in named for _ in tf.nest.flatten(output, expand_composites=True)]
-    distances = []
-    for index, (name, output) in enumerate(zip(names, function.outputs, strict=True)):
-        if form and not output.dtype.is_floating:
-            continue  # quantisation may fairly tip a choice, such as an argmax
-        pairs = [(wanted[index], got[index]) for wanted, got in zip(expected, predictions, strict=True)]
-        for wanted, got in pairs:
-            if list(wanted.shape) != got["shape"]:
-                raise Failure(f"'{name}' is {got['shape']} in TF.js, but {list(wanted.shape)} in TensorFlow")
-        distance = _distance(
-            np.concatenate([wanted.ravel() for wanted, _ in pairs]),
-            [float(text) for _, got in pairs for text in got["values"]],
-        )
-        if distance > _TOLERANCE[form]:
-            fact = f"is off by {distance:.2%}" if distance < np.inf else "has NaNs or infinities of its own"
-            remedy = (
-                "choose a finer 'quantize', or none" if form and distance < np.inf else "replace the layer at fault"
-            )
-            raise Failure(f"the converted model does not match the SavedModel: in TF.js '{name}' {fact}; {remedy}")
-        distances.append(distance)
-    if not distances:
-        raise Unchecked("it runs, but its outputs are all integers, which quantisation may change")
-    return max(distances)
+    trials, expected = comparison.run_signature(function)
+    found = [
+        {
+            name: np.array(got["values"], float).reshape(got["shape"])
+            for name, got in zip(expected[0], outputs, strict=True)
+        }
+        for outputs in _run_node(function, trials, folder, document)
+    ]
+    sides = "the SavedModel", "TF.js"
+    return comparison.largest_difference(expected, found, _TOLERANCE[form], sides=sides, quantised=bool(form))
 
 
 def convert(request: Fields) -> Fields:
@@ -202,7 +120,7 @@ def convert(request: Fields) -> Fields:
     kept: list[str] = []
     _guard_weights(converter.write_weights, kept)
     model = tf.saved_model.load(source, ["serve"])
-    signature = _signature(model)
+    signature = comparison.serving_signature(model)
     converter.convert_tf_saved_model(
         source,
         str(folder),
@@ -216,14 +134,11 @@ def convert(request: Fields) -> Fields:
     document = json.loads((folder / "model.json").read_bytes())
     (folder / "model.json").write_text(json.dumps(document, sort_keys=True, separators=(",", ":"), allow_nan=False))
 
-    notices, details = [], {}
+    notices = []
     if kept:
         notices.append(f"kept as float32, for a NaN, an infinity or a value beyond {form}: {', '.join(kept[:5])}")
-    try:
-        details["prediction_error"] = float(f"{_check(model.signatures[signature], folder, document, form):.2g}")
-    except Unchecked as reason:
-        notices.append(f"the converted model was not checked against the SavedModel: {reason}")
-    return {"notices": notices, "inputs": [], "details": details}
+    function = model.signatures[signature]
+    return comparison.checked("the SavedModel", lambda: _check(function, folder, document, form), notices)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 
 from ckptbuild.errors import suggest
 from ckptbuild.manifest.document import Document, Path, as_text
+from ckptbuild.options import Choice
 from ckptbuild.rules.options import kinds
 
 BAD_REGEX = (re.error, OverflowError, RecursionError)
@@ -32,11 +33,24 @@ def keys(kind: str) -> dict[str, dict[str, Any]]:
     if choice:
         result[choice.key] = {"description": result[choice.key]["description"], "enum": list(choice.kinds)}
         for key in fields.keys() - options.fields.keys():
-            owners, text = choice.owners(key), result[key]["description"]
-            others = [value for value in choice.kinds if value not in owners]
-            which = f"Not for {', '.join(others)}" if len(others) < len(owners) else f"For {', '.join(owners)}"
-            result[key]["description"] = f"{which}: {text[0].lower()}{text[1:]}"
+            result[key] |= _for_each_owner(choice, key)
     return result
+
+
+def _for_each_owner(choice: Choice, key: str) -> dict[str, Any]:
+    """What a key means for each choice that has it, and the values that any of them allows."""
+    meanings: dict[str, list[str]] = {}
+    values: list[str] = []
+    for owner in choice.owners(key):
+        own = next(kind.fields[key] for kind in choice.kinds[owner] if key in kind.fields).json_schema()
+        meanings.setdefault(own["description"], []).append(owner)
+        values += (value for value in own.get("enum", ()) if value not in values)
+    sentences = []
+    for text, owners in meanings.items():
+        others = [value for value in choice.kinds if value not in owners]
+        which = f"Not for {', '.join(others)}" if len(others) < len(owners) else f"For {', '.join(owners)}"
+        sentences.append(f"{which}: {text[0].lower()}{text[1:]}")
+    return {"description": " ".join(sentences)} | ({"enum": values} if values else {})
 
 
 def definition(kind: str) -> dict[str, Any]:

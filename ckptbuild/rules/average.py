@@ -20,7 +20,7 @@ from ckptbuild.storage.entries import Entry
 if TYPE_CHECKING:
     from ckptbuild.rules.actions.averaging import Averaging
 
-_FOREIGN = (".onnx", ".gguf", ".tflite", ".pb", ".weights.json")
+_FOREIGN = (".gguf", ".pb", ".weights.json")
 
 
 class Average(Streaming):
@@ -52,8 +52,13 @@ class Average(Streaming):
             raise Error(
                 f"only {called} files are averaged into a {called} file, and {newest.entry} is none", "change 'output'"
             )
+        suffix = os.path.splitext(output.path)[1]
+        if (asked := formats.asked_by(output.path)) and asked.converter:
+            raise Error(
+                f"an average is no {suffix} file", f"change 'output', and export it with 'format: {asked.name}'"
+            )
         if output.path.endswith(_FOREIGN) and not output.path.endswith(own.own_suffixes):
-            raise Error(f"ckptbuild writes no {os.path.splitext(output.path)[1]} files", "change 'output'")
+            raise Error(f"ckptbuild writes no {suffix} files", "change 'output'")
         return output, formats.asked_by(output.path, from_file=bool(facts.suffix) or own.nested) or formats.average_of(
             own
         )

@@ -18,6 +18,7 @@ from ckptbuild.engine.target import Context, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import InChild
 from ckptbuild.options import Options
+from ckptbuild.rules import interpreters
 from ckptbuild.rules.shell import Rendered
 
 _TAIL_LINES, _TAIL_BYTES = 20, 1 << 16
@@ -43,9 +44,8 @@ def shell(context: Context, command: Rendered) -> str:
 
 def framework(context: Context, script: str, options: Options, **request: Any) -> Result:
     """Run one of the scripts in `frameworks/`."""
-    python = os.path.expanduser(named := (options.view(InChild).python or sys.executable))
-    python = shutil.which(os.path.join(context.root, python) if os.path.dirname(python) else python) or ""
-    if not python:
+    if not (python := interpreters.find(context.root, options)):
+        named = options.view(InChild).python
         raise Error(f"python: there is no interpreter '{named}'", "give its path, relative to the manifest")
     path = os.path.join(os.path.dirname(ckptbuild.__file__), "frameworks", f"{script}.py")
     with tempfile.TemporaryDirectory() as folder:
@@ -60,6 +60,10 @@ def framework(context: Context, script: str, options: Options, **request: Any) -
         raise extras.missing(*result["missing"])
     if "error" in result:
         raise Error(result["error"] + log)
+    if "no_runtime" in result:
+        remedy = extras.missing(*result["no_runtime"])
+        progress.notice(f"the converted model was not checked: {remedy.fact}")
+        progress.notice(f"to check it, {remedy.remedy}", passing=True)  # this machine's paths stay out of the lock
     for text in result.get("notices", []):
         progress.notice(text)
     return Result(result.get("details", {}), discovered=result.get("inputs", []))

@@ -1,5 +1,6 @@
 """The rule for an export."""
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import Converter, Flattening, Format, Sharding
 from ckptbuild.options import BadOption, Options
-from ckptbuild.rules import bases
+from ckptbuild.rules import bases, interpreters
 from ckptbuild.rules.base import listed
 from ckptbuild.rules.needs import files_at, needs_of
 from ckptbuild.rules.options import ExportOptions
@@ -39,7 +40,7 @@ class Export(Streaming):
             raise BadOption("graph", "'meta' and 'graph' both say where the variables are listed", "keep one")
         if self.flattening.python and not self.flattening.graph and not asked.converter:
             raise BadOption("python", f"the format {asked.name} is written by ckptbuild itself", "remove 'python'")
-        if options.base and asked.converter:
+        if options.base and asked.converter and asked.converter.called:
             raise BadOption("base", f"the format {asked.name} is converted from one checkpoint", "remove 'base'")
         for name in options.from_:
             if not options.best and isinstance(sweep := self.names.get(name), list) and len(sweep) > 1:
@@ -51,7 +52,16 @@ class Export(Streaming):
             raise BadOption("shard_size", "shards need a folder", "take the suffix off 'output'")
 
     def suffixes(self) -> Sequence[str]:
-        return self.format.suffixes[:1] or [""]
+        as_folder = self.format.converter and self.format.converter.most_in_a_file
+        return [*self.format.suffixes[:1], *([""] if as_folder or not self.format.suffixes else [])]
+
+    def _output(self, member: Member) -> Entry:
+        """The default is a folder where the weights may not fit in one file."""
+        if not (self.format.converter and self.outputs[1:]):
+            return self.outputs[0]
+        member.save.facts()
+        values = member.save.recall("values", lambda held: sum(item.tensor.count for item in held.weights().values()))
+        return self.outputs[values > self.format.converter.most_in_a_file]
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
         return self.input(context, member, self.format, whole=True, weight=1.0)
@@ -60,7 +70,7 @@ class Export(Streaming):
         members = self.selection(context, ordered=not self.options.best, newest=True)
         if len(members) > 1:
             raise Error(f"an export takes one checkpoint, and the selection has {len(members)}", "average them first")
-        member = members[-1]
+        member, converter = members[-1], self.format.converter
         base = bases.find(self, context, members)
         every, item = [*base, member], self.reading(context, member, newest=True)
         inputs = [*(self.input(context, one, self.format, whole=True, base=True) for one in base), item]
@@ -68,25 +78,34 @@ class Export(Streaming):
         summary += "" if member.origin else f" of {self.describe([member])}"
 
         def action(staged: str) -> Result:
-            if self.format.converter:
+            if converter and not converter.called:
+                exported = os.path.join(f"{staged}.input", "model")  # in staging, so it goes whatever happens
+                os.mkdir(os.path.dirname(exported))
+                self.run(context, every, self.work(context, every, self.format), exported)
+                return self._convert(context, converter, Entry(exported, member.entry.label), staged)
+            if converter:
                 self.work(context, [member], self.format).check_weights(member.save.open())
                 item.measured(context.memo)  # which also checks the stored checksums
-                return self._convert(context, self.format.converter, member, staged)
+                self._check_source(converter, member)
+                return self._convert(context, converter, member.entry, staged)
             variables, found = self._variables(context, every[0], staged)
             details = self.run(context, every, self.work(context, every, self.format, variables), staged)
             return Result({**found.details, **details}, discovered=found.discovered)
 
-        files = [key for key in self._input_keys() if self.format.converter]
+        files = [key for key in self._input_keys() if converter]
         needs = needs_of(self, context, [name for key in files for name in listed(self.options.given.get(key))])
         if meta := self._meta(context, every[0]):  # it may lie in an average, which `needs` passes over
             needs.append(files_at(context, meta))
-        return Build(self.outputs[0], summary, action, inputs, needs, streams=not self.format.converter)
+        versions = interpreters.versions(self.root, self.options, converter.packages) if converter else {}
+        return Build(self._output(every[0]), summary, action, inputs, needs, streams=not converter, versions=versions)
 
     def work(
         self, context: Context, members: Sequence[Member], form: Format, variables: list[str] | None = None
     ) -> "Exporting":
         from ckptbuild.rules.actions.exporting import Converting, Exporting
 
+        if form.converter and not form.converter.called:
+            form = formats.named(form.converter.made_from)
         kind = Converting if form.converter else Exporting
         return kind(self.flattening, form, [self.keys(member) for member in members], variables)
 
@@ -124,19 +143,21 @@ class Export(Streaming):
             result = children.framework(context, "meta_graph", self.options, output=meta.path)
         return formats.variable_names(meta, self.flattening.variables or "model") if meta else None, result
 
-    def _convert(self, context: Context, converter: Converter, member: Member, staged: str) -> Result:
-        from ckptbuild.rules import children
-
+    def _check_source(self, converter: Converter, member: Member) -> None:
         if member.save.facts().format != converter.made_from or is_url(member.entry.path):
             raise Error(
                 f"the format {self.format.name} is made from a local {converter.called}, which {member.entry} is not",
                 "change 'from'",
             )
+
+    def _convert(self, context: Context, converter: Converter, source: Entry, staged: str) -> Result:
+        from ckptbuild.rules import children
+
         typed = {
             key: getattr(self.options.view(kind), f.attribute)
             for kind in self.format.export
             for key, f in kind.fields.items()
         }
         paths = {key: [file.spelled for file in self._named(context, key)] for key in self._input_keys()}
-        request = {"input": member.entry.path, "label": member.entry.label, "output": staged}
+        request = {"input": source.path, "label": source.label, "output": staged, "target": self.name}
         return children.framework(context, converter.script, Options(typed | paths), **request)

@@ -68,7 +68,7 @@ def test_a_repeated_job_is_fresh(project):
         ("export run/step-1.safetensors -o run/step-1.safetensors", 2, "an input of export"),
         ("average run -o scores.csv", 1, "ckptbuild did not write it"),
         ("average run -o run/step-10.safetensors", 1, "ckptbuild did not write it"),
-        ("average run -o out.onnx", 1, "writes no .onnx files"),
+        ("average run -o out.onnx", 1, "an average is no .onnx file"),
         ("average rnu -o out.pt", 1, "did you mean 'run'?"),
     ],
 )

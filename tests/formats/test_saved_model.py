@@ -164,7 +164,9 @@ def test_a_tf_keras_model_loads_as_one_again(project):
         """,
     )
     declare(project, "model: 'code/my-model.py:create'")
-    assert project.build()["saved"]["details"] == {"variables": 8, "signatures": ["serving_default"]}
+    details = project.build()["saved"]["details"]
+    assert (details["variables"], details["signatures"]) == (8, ["serving_default"])
+    assert details["versions"]["tensorflow"] == tf.__version__
     model, _ = MODELS["tf_keras"]()
     tf.train.Checkpoint(model=model).restore(tf.train.latest_checkpoint(project / "run")).expect_partial()
     np.testing.assert_allclose(predict(project), model(X), atol=1e-6)

@@ -6,7 +6,7 @@ from importlib import resources
 from ckptbuild.api.survey import MOST_AVERAGES, MOST_CURVES, Survey, TargetState
 from ckptbuild.cli.reply import URGENCY, counted, size_text
 from ckptbuild.cli.report import averages, curves, graph
-from ckptbuild.cli.report.markup import Content, Markup, bar, long_table, percent, render, tag
+from ckptbuild.cli.report.markup import Content, Markup, bar, long_table, render, tag
 
 SIGNATURE = "<!doctype html>\n<!-- written by ckptbuild report -->\n"
 _HEAD = """<meta charset="utf-8">
@@ -69,7 +69,9 @@ def _artifact(target: TargetState, largest: int) -> Markup:
         error, tensor = target.quantization
         notes.append(f"worst quantisation error {error:.3g}, in {tensor}")
     if target.prediction_error is not None:
-        notes.append(f"predictions differ from the SavedModel's by up to {percent(target.prediction_error)}")
+        notes.append(
+            f"largest difference {target.prediction_error:.2g}, as a share of the original's largest prediction"
+        )
     return tag(
         "tr",
         tag("td.name", target.name),
