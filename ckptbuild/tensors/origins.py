@@ -10,14 +10,16 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckptbuild import progress
 from ckptbuild.errors import Error
 from ckptbuild.storage import digests
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors import average
+from ckptbuild.tensors import average, kernels
 from ckptbuild.tensors.checkpoint import Checkpoint, Role
+from ckptbuild.tensors.dtypes import FLOAT64, DType, real
+from ckptbuild.tensors.kernels.value import Summed, Value
 from ckptbuild.tensors.tensor import BLOCK, Tensor
 
 RELATED = 0.1  # the least median correlation of models with one origin
@@ -163,14 +165,12 @@ def _compare(matrices: _Matrices, pairs: Sequence[tuple[int, int]]) -> list[_Lik
 
 
 class _Sample(NamedTuple):
-    values: Any
-    dtype: str
+    data: memoryview
+    dtype: DType
 
 
 def _sample(tensor: Tensor) -> _Sample:
     """Values from the middle, since the first and last rows of a table are often padding."""
-    from ckptbuild.tensors.arrays import values
-
     start = max(0, (tensor.count - SAMPLE) // 2)
     start = min(start, start - start % BLOCK + BLOCK - SAMPLE)  # within one block
     stop, scratch = min(tensor.count, start + SAMPLE), Scratch()
@@ -180,16 +180,25 @@ def _sample(tensor: Tensor) -> _Sample:
         size, first = tensor.dtype.size, start % BLOCK
         cuts = (bytearray(block[first * size : (first + stop - start) * size]) for block in tensor.blocks(scratch))
         (data,) = [cut for index, cut in enumerate(cuts) if index == start // BLOCK]
-    return _Sample(values(data, tensor.dtype).astype("float64"), tensor.dtype.name)
+    return _Sample(memoryview(data), real(tensor.dtype))
+
+
+def _moments(elements: list[Value], scalars: list[Value]) -> list[Value | Summed]:
+    """Sums about the means given, and whether the two differ anywhere by more than a rounding."""
+    (x, y), (x_mean, y_mean, rounding) = (element.to(FLOAT64) for element in elements), scalars
+    allowed = rounding * (y.where(y > 0.0, y * -1.0) + 1e-5)
+    differ = (x - y > allowed) | (y - x > allowed)
+    x, y = x - x_mean, y - y_mean
+    return [differ, *map(Summed, (x, y, x * x, y * y, x * y))]
 
 
 def _correlation(first: _Sample, second: _Sample) -> float | None:
     """None if they are equal, as frozen weights and position tables are. NaN if one is constant or not finite."""
-    import numpy as np
-
-    with np.errstate(all="ignore"):
-        x, y = (sample.values - sample.values.mean() for sample in (first, second))
-        correlation = float((x * y).sum() / np.sqrt((x * x).sum() * (y * y).sum()))
-        rounding = 0 if first.dtype == second.dtype else 2**-7
-        equal = np.allclose(first.values, second.values, rtol=rounding, atol=rounding * 1e-5)
-    return None if equal and math.isfinite(correlation) else correlation
+    run, variant = kernels.backend("cpu"), (_moments, (first.dtype, second.dtype), ())
+    blocks, rounding = [first.data, second.data], 0 if first.dtype == second.dtype else 2**-7
+    count, scratch = len(first.data) // first.dtype.size, Scratch()
+    differ, x, y, *_ = run(variant, blocks, (0, 0, rounding), (), scratch)
+    *_, xx, yy, xy = run(variant, blocks, (x / count, y / count, rounding), (), scratch)
+    if not 0 < xx * yy < math.inf:
+        return math.nan
+    return xy / math.sqrt(xx * yy) if differ else None

@@ -135,6 +135,36 @@ def test_dtype_rounds_once(project):
     assert_formula(result, states, "w", "task_arithmetic", scale=0.3)
 
 
+def test_complex_numbers_are_pairs_of_real_ones(project):
+    states = models({"w": 600_000}, 2)
+    pairs = [{"w": torch.view_as_complex(state["w"].view(-1, 2))} for state in states]
+    for method in ("ties", "dare"):
+        result = {"w": torch.view_as_real(merged(project, pairs, method, density=0.3)["w"])}
+        assert_formula(result, states, "w", method, density=0.3)
+
+
+def test_names_match_across_a_prefix_and_old_spellings(project):
+    states = models({"h.0.w": 4, "h.0.LayerNorm.weight": 4}, 2)
+    old = {name.replace("weight", "gamma"): tensor for name, tensor in states[0].items()}
+    tuned = [{f"transformer.{name}": tensor for name, tensor in state.items()} for state in states[1:]]
+    result = merged(project, [old | {"h.0.attn.bias": torch.ones(2)}, *tuned], "task_arithmetic")
+    assert result.keys() == {*old, "h.0.attn.bias"}
+    result["h.0.LayerNorm.weight"] = result["h.0.LayerNorm.gamma"]
+    for name in states[0]:
+        assert_formula(result, states, name, "task_arithmetic")
+
+
+def test_a_trainers_files_merge_under_their_key(project):
+    states = models({"w": (4, 3)}, 2)
+    for index, state in enumerate(states):
+        state["w"] = state["w"].t()
+        torch.save({"model": state, "ema": {"w": torch.full([2], float(index))}}, project / f"{'xyz'[index]}.pt")
+    project.run("average", "y.pt", "z.pt", "--base", "x.pt", "--key", "model", "--method", "model_stock", "-o", "o.pt")
+    result = torch.load(project / "o.pt")
+    assert_formula(result["model"], states, "w", "model_stock")
+    assert result["ema"]["w"].tolist() == [0, 0]
+
+
 def test_another_base_is_refused(project):
     states = models({"a": (128, 128), "b": (128, 128)})
     declare(project, [{name: torch.randn(128, 128) for name in "ab"}, *states[1:]], "ties", density=0.5)

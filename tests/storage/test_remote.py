@@ -112,6 +112,15 @@ def test_a_bucket_gives_the_local_bytes_and_a_no_op_only_lists(form, runs, bucke
     assert len(proxy.requests) == (4 if form == "folders" else 1)
 
 
+@pytest.mark.parametrize("keys", ["method: ties, density: 0.3", "method: model_stock"])
+def test_a_merge_fetches_its_inputs_once(keys, runs, bucket, project, local, proxy):
+    bucket.fill("run", runs / "safetensors")
+    options = f"{keys}, last: 2, copy: running_var, base: '{{}}/step-100.safetensors'"
+    merged = built(project, f"{bucket.url}/run", options.format(f"{bucket.url}/run"))
+    assert merged == local(runs / "safetensors", options.format(runs / "safetensors"))
+    assert sum(len(request.span) for request in proxy.requests) < 1.3 * 3 * len(merged[""])
+
+
 def test_unrelated_models_are_refused_from_a_small_sample(bucket, project, proxy):
     for name in "ab":
         save_file({f"{layer}.weight": torch.randn(1024, 1024) for layer in range(4)}, project / "model.safetensors")
