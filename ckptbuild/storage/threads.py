@@ -38,6 +38,8 @@ class Scratch:
 _slots = threading.Semaphore(THREADS)
 _idle: list[Scratch] = []
 _retired: list[None] = []
+# While it is set, work goes on with one thread, so that files with little read-ahead are read strictly in order.
+in_order = threading.Event()
 
 
 def narrow(most: int) -> None:
@@ -52,10 +54,10 @@ def spread(tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -
     taking = threading.Lock()
     failures: list[tuple[int, BaseException]] = []
 
-    def serve() -> None:
+    def serve(helping: bool = False) -> None:
         index = -1
         try:
-            while not failures:
+            while not (failures or (helping and in_order.is_set())):
                 with _slots:
                     with taking:
                         taken = next(queue, None)
@@ -66,7 +68,7 @@ def spread(tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -
         except BaseException as error:
             failures.append((index, error))
 
-    helpers = [threading.Thread(target=copy_context().run, args=(serve,)) for _ in range(min(THREADS, count) - 1)]
+    helpers = [threading.Thread(target=copy_context().run, args=(serve, True)) for _ in range(min(THREADS, count) - 1)]
     for helper in helpers:
         helper.start()
     serve()

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 import time
 
 import pytest
@@ -55,6 +56,8 @@ class Origin:
 @pytest.fixture
 def fresh_budget(monkeypatch):
     monkeypatch.setattr(reading, "_shared", reading._Shared())
+    yield
+    reading.in_order.clear()
 
 
 @pytest.mark.usefixtures("fresh_budget")
@@ -100,3 +103,19 @@ def test_a_failure_ends_the_requests_that_are_queued():
     with pytest.raises(Error, match="refused"):
         file.read(0, MIB)
     assert not file.window
+
+
+@pytest.mark.usefixtures("fresh_budget")
+def test_forty_files_are_all_read_ahead():
+    origin, waited = Origin(40, 16 * MIB), []
+
+    def fetch(buffer, offset):
+        waited.append(not threading.current_thread().name.startswith("ThreadPoolExecutor"))
+        origin.fetch(buffer, offset)
+
+    for file in origin.files:
+        file.fetch = fetch
+    origin.expect([(0, 15 * MIB)])
+    origin.read([(0, 1000), (1000, 15 * MIB - 1000)])
+    assert sum(waited) < 0.1 * len(waited)
+    assert not reading.in_order.is_set()

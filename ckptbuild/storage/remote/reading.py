@@ -12,20 +12,23 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from weakref import WeakKeyDictionary
 
 from ckptbuild.storage.base import Stamp, StoredFile
 from ckptbuild.storage.remote.ranges import SLACK, Ranges
-from ckptbuild.storage.threads import narrow
+from ckptbuild.storage.threads import in_order, narrow
 
 Fetch = Callable[[memoryview, int], None]  # fills a buffer from an offset
 _Version = tuple[str, Stamp]
 
-BUDGET = 40 << 20
-_REQUESTS = 16
+BUDGET = 60 << 20
+_FEW_BUDGET = 40 << 20  # all that a few files need
+_SHARE = 3 << 19  # holds a float32 block, wherever it starts in a chunk
+_CROWD = 12  # files. With more, a second thread would run past the end of their windows.
+_REQUESTS = 48
 _THREADS = 2  # that compute. The network sets the pace, and the memory of any more goes to the budget.
 _LARGEST, _SMALLEST = 4 << 20, 512 << 10  # chunks
 _CHUNKS = 64  # in one window
-_OPENING = 4 << 20  # a window before its file has been read
 _LAG = 16 << 20  # how far the reading threads may be apart in one file
 _PAGE, _PAGES = 64 << 10, 48  # headers and indexes are read in many small steps, and more than once
 
@@ -65,6 +68,8 @@ class _Shared:
         self.leaving: list[_Download] = []
         self.clock = 0  # bytes read
         self.active: OrderedDict[RemoteFile, int] = OrderedDict()  # by the clock at their last read, oldest first
+        self.announcements = 0
+        self.unopened: WeakKeyDictionary[RemoteFile, int] = WeakKeyDictionary()  # by their first announcement
         self.pages: OrderedDict[tuple[_Version, int], memoryview] = OrderedDict()
         self.leftovers: deque[tuple[_Version, int, bytes]] = deque(maxlen=1024)  # padding, or a tiny tensor yet to come
 
@@ -79,8 +84,15 @@ class _Shared:
         self.clock += size
         self.active[file] = self.clock
         self.active.move_to_end(file)
+        if len(self.active) > _CROWD:
+            in_order.set()
         while self.clock - self.active[oldest := next(iter(self.active))] > BUDGET + len(self.active) * _LAG:
             oldest.close_window()
+
+    def leave(self, file: "RemoteFile") -> None:
+        self.active.pop(file, None)
+        if len(self.active) <= _CROWD:
+            in_order.clear()
 
 
 _shared = _Shared()
@@ -97,6 +109,7 @@ class RemoteFile(StoredFile):
         self.window: list[_Download] = []
         self.consumed = 0  # since the window opened
         self.begun = False
+        self.announced = 0  # when it last was
 
     def expect(self, offset: int, size: int) -> None:
         with _shared.lock:
@@ -106,6 +119,8 @@ class RemoteFile(StoredFile):
                 self.plan.clear()
                 self.begun = False
             if size:
+                self.announced = _shared.announcements = _shared.announcements + 1
+                _shared.unopened.setdefault(self, self.announced)
                 self.plan.add(offset, offset + size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -146,6 +161,8 @@ class RemoteFile(StoredFile):
             return None, stop, False
         _shared.touch(self, 0)
         self._widen()
+        if (first := _shared.unopened.pop(self, None)) is not None:
+            self._open_peers(first)
         if holding := [chunk for chunk in self.window if chunk.start <= offset < chunk.stop]:
             chunk = next((chunk for chunk in holding if chunk.unread.find(offset) is not None), holding[0])
             return chunk, min(stop, chunk.stop), False
@@ -162,6 +179,14 @@ class RemoteFile(StoredFile):
         self._count(stop - offset)
         return None, stop, True
 
+    def _open_peers(self, first: int) -> None:
+        """Files that were announced in turn with this one are read with it, and each would wait for its first chunk."""
+        peers = [file for file, when in _shared.unopened.items() if first < when < self.announced]
+        for file in peers[: max(0, BUDGET // _SHARE - len(_shared.active))]:
+            del _shared.unopened[file]
+            _shared.touch(file, 0)
+            file._widen()
+
     def _use(self, chunk: _Download, data: memoryview, offset: int, stop: int) -> None:
         chunk.unread.cut(offset, stop)
         if chunk in self.window and all(high - low < SLACK for low, high in chunk.unread):
@@ -177,13 +202,16 @@ class RemoteFile(StoredFile):
         _shared.touch(self, size)
         self._widen()
         if not self.window and all(high - low < SLACK for low, high in self.plan):
-            del _shared.active[self]
+            _shared.leave(self)
 
     def _widen(self) -> None:
         _shared.free_arrived()
-        width = min(BUDGET // len(_shared.active), _OPENING + 4 * self.consumed)
+        count = len(_shared.active)
+        budget = min(BUDGET, max(_FEW_BUDGET, count * _SHARE))
+        # It grows only from the second block on, by when all the files that are read together have their share.
+        width = min(budget // count, _SHARE + 4 * max(0, self.consumed - _SHARE))
         most = max(_SMALLEST, min(_LARGEST, width // 3))
-        room = min(width - sum(chunk.size for chunk in self.window), BUDGET - _shared.held)
+        room = min(width - sum(chunk.size for chunk in self.window), budget - _shared.held)
         while self.plan and len(self.window) < _CHUNKS and min(most, self.plan[0][1] - self.plan[0][0]) <= room:
             chunk = _Download(self.fetch, *self.plan.take(most), self.consumed + width + _LAG)
             self.window.append(chunk)
@@ -202,7 +230,7 @@ class RemoteFile(StoredFile):
             self.plan.extendleft(part for part in reversed(chunk.unread) if part[1] - part[0] >= SLACK)
             self._release(chunk)
         self.consumed = 0
-        _shared.active.pop(self, None)
+        _shared.leave(self)
 
     def _leftover(self, offset: int) -> memoryview | None:
         for version, start, data in _shared.leftovers:
