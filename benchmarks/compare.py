@@ -99,7 +99,7 @@ def main():
         with tempfile.TemporaryDirectory() as home:
             run = Path(args.keep or home).resolve() / "-".join(map(str, data))
             if not run.exists():
-                measure([sys.executable, HERE / "generate.py", run, *data], home)
+                measure([sys.executable, HERE / data.generator, run, *data], home)
                 time.sleep(SETTLING)
             for row in group:
                 peers = [peer for peer in row.peers if not re.search(args.without, peer.name)]

@@ -26,6 +26,10 @@ class Data(NamedTuple):
         return f"{self.count} x {self.model} {self.dtype} {self.format}"
 
     @property
+    def generator(self):
+        return "generate_adapter.py" if self.format == "lora" else "generate.py"
+
+    @property
     def suffix(self):
         return {"safetensors": ".safetensors", "pt": ".pt", "adam": ".pt"}.get(self.format, "")
 
@@ -217,6 +221,12 @@ def merges(data):
         yield Row(f"merge by {method}", data, averaging(method=method, **inputs, **keys), [peer])
 
 
+def fold(data):
+    ours = manifest(source="run/adapter", exports={"out": {"from": "run", "base": "run/base", "format": "safetensors"}})
+    command = [sys.executable, HERE / "peers/torch_fold.py", "out.safetensors", "run/base", "run/adapter"]
+    return Row("fold of rank 16", data, ours, [Entrant("torch addmm loop", command, {}, 3)])
+
+
 def on_a_gpu(data):
     cpu = averaging()._replace(name="ckptbuild on the CPU")
     peers = [cpu, torch_loop(data, goal=None, device="cuda"), torch_loop(data, goal=None)]
@@ -270,6 +280,7 @@ def rows(gpu):
         yield Row("mean", data, averaging(), [framework(data, writer, data.paths)])
     for model in ("135M", "360M"):
         yield from merges(Data(model, "bfloat16", "llama", 4))
+    yield from (fold(Data(model, "bfloat16", "lora", 1)) for model in ("360M", "1.1B"))
     yield running(Data("124M", "float32", "pt", 21))
     yield many_targets(Data("tiny", "float32", "safetensors", 1))
     yield many_checkpoints(Data("tiny", "float32", "safetensors", 2000))

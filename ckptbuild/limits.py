@@ -23,6 +23,7 @@ MANIFEST_NODES = 1_000_000  # values, once aliases are expanded
 SCRIPT_BYTES = 16 << 20  # of a script, that are read to find what it runs and imports
 MERGED = 32  # inputs of a merge, which takes a part of each at once
 MATRIX = 10_000  # targets from one matrix
+FILTERS = 12  # different ones in a mergekit config
 
 
 class Exceeded(ValueError):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint
     from ckptbuild.tensors.dtypes import DType
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def is_adapter(checkpoint: "Checkpoint") -> bool:
@@ -44,7 +44,7 @@ def base_named_by(adapter: Entry, root: str, memo: Memo) -> str:
         raise Error(config, f"its base, {name}, may be any of {len(folders)} folders", "give 'base' the model's path")
     if folders:
         return folders[0]
-    if not _HUB_NAME.fullmatch(name):
+    if not HUB_NAME.fullmatch(name):
         raise Error(config, f"its base, {name}, is no folder here", "give 'base' the model's path")
     return f"hf://{name}@{quote(revision, safe='')}" if revision else f"hf://{name}"
 

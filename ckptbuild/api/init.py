@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import yaml
 
 from ckptbuild import formats
-from ckptbuild.api import scoring
+from ckptbuild.api import mergekit, scoring
 from ckptbuild.api.runs import Inspection
 from ckptbuild.errors import Error, NoCheckpoints, TooFew, UsageError, listing
 from ckptbuild.formats.description import Flattening
@@ -31,7 +31,7 @@ def init(manifest: str, path: str | None) -> str:
         raise UsageError(f"{manifest}: it exists already; edit it, or name another file with -f")
     path, root = path or _only_folder(), os.path.dirname(os.path.abspath(manifest))
     try:
-        lines = list(_lines(Inspection(path), root))
+        lines = mergekit.lines(path, root) if mergekit.is_config(path) else list(_lines(Inspection(path), root))
     except NoCheckpoints:
         if not os.path.isdir(path):
             raise

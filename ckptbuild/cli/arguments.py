@@ -93,7 +93,9 @@ _INTERVAL = _argument("--interval", metavar="SECONDS", type=_seconds, default=2.
 _PATH = _argument("path", metavar="PATH", help="a checkpoint, or a run")
 _PAIR = [_argument("first", metavar="A"), _argument("second", metavar="B")]
 _KEY = _argument("--key", help="the dotted path of the weights to compare")
-_RUN = _argument("run", metavar="RUN", nargs="?", help="the trainer's folder (default: look for one)")
+_RUN = _argument(
+    "run", metavar="RUN", nargs="?", help="the trainer's folder, or a mergekit config (default: look for one)"
+)
 _DRAWING = _argument("--format", choices=("tree", "dot", "mermaid"), default="tree")
 _PAGE = _argument("-o", "--output", metavar="FILE", default="ckptbuild-report.html", help="default: %(default)s")
 _PRUNE = _argument("action", choices=["prune"])
@@ -148,7 +150,7 @@ COMMANDS = {
     "diff": Subcommand(
         "diff", "show how two checkpoints differ", [*_PAIR, _KEY], ["diff runs/exp1/checkpoint-600 build/last5"]
     ),
-    "init": Subcommand("init", "write a first manifest for a run", [_RUN], ["init runs/exp1"]),
+    "init": Subcommand("init", "write a first manifest for a run", [_RUN], ["init runs/exp1", "init merge.yml"]),
     "graph": Subcommand(
         "graph", "draw the graph", [_TARGETS, _DRAWING], ["graph", "graph --format dot | dot -Tsvg > graph.svg"]
     ),
