@@ -153,8 +153,8 @@ class Fold:
     def _start(self, place: str) -> Tensor:
         """A tensor as PEFT has it before any update."""
         words, change = self.vocabulary, self.changes.get(place, _Change())
-        tie = [*words.tables, *filter(vocabulary.HEAD.fullmatch, {*self.changes, words.head, place})]
-        tie = sorted(tie) if words.tied and place in tie else []
+        is_tied = words.tied and (place in words.tables or vocabulary.HEAD.fullmatch(place))
+        tie = [*words.tables, *filter(vocabulary.HEAD.fullmatch, self.changes)] if is_tied else []
         shared = (self.changes[name].loaded for name in tie if name in self.changes)
         found = change.own or change.loaded or next(filter(None, shared), None)
         return found or self.tensors.get(place) or self.tensors[words.tables[0]]
@@ -264,9 +264,13 @@ class Fold:
             raise self._refuse(f"'{key}' and 'trainable_token_indices' do not fit '{place}', {list(shape)}")
 
     def _add_updates(self, updates: Sequence[_Update]) -> None:
+        seen: dict[int, set[bool]] = {2: set(), 3: set()}  # what shapes alone show, for matrices and for stacks
+        for update in updates:
+            if len(ways := update.orientations) == 1 and len(update.a.shape) == 2 and "_embedding_" not in update.key:
+                seen[len(update.shape)] |= ways
         for update in updates:
             ways = update.orientations
-            transposed = ways.pop() if len(ways) == 1 else self._is_transposed(update, updates)
+            transposed = ways.pop() if len(ways) == 1 else self._is_transposed(update, seen[len(update.shape)])
             if update.magnitudes and update.magnitudes.count != update.b.shape[0]:
                 raise self._refuse(f"the magnitudes beside '{update.key}' do not fit it", "restore it from a copy")
             product, first = Product(update.a, update.b, *update.setting, transposed=transposed), 0
@@ -277,13 +281,11 @@ class Fold:
                 change.update = product, first, update.magnitudes, transposed
                 first += self._start(place).count
 
-    def _is_transposed(self, square: _Update, updates: Sequence[_Update]) -> bool:
+    def _is_transposed(self, square: _Update, seen: set[bool]) -> bool:
         """PEFT sets `fan_in_fan_out` anew for each layer and saves the last, so the flag alone may be wrong."""
-        kin = [u.orientations for u in updates if len(u.shape) == len(square.shape) and "_embedding_" not in u.key]
-        seen = {way for ways in kin if len(ways) == 1 for way in ways}
         if len(square.shape) == 3:
             if len(seen) == 1:
-                return seen.pop()
+                return True in seen
         else:
             module, flag = square.parts[0].removesuffix(".weight"), bool(self.config.get("fan_in_fan_out"))
             if f"{module}.bias" not in self.tensors:  # a Conv1D has one

@@ -102,7 +102,7 @@ def _update(dtype: DType, result: DType, height: int, lanes: int, exact: bool) -
 
     def spread(number: Any) -> Any:
         first = build.insert_element(doubles(None), number, _I64(0))
-        return build.shuffle_vector(first, doubles(None), loop.vector(DTYPES["int32"])(0))
+        return build.shuffle_vector(first, doubles(None), loop.vector(DTYPES["int32"])(None))
 
     def clamped(index: Any, size: Any, width: int) -> Any:
         """A tile that would overhang goes over some elements again."""
@@ -121,7 +121,7 @@ def _update(dtype: DType, result: DType, height: int, lanes: int, exact: bool) -
                     down = spread(build.load(build.gep(pointer, [k], source_etype=_DOUBLE), typ=_DOUBLE))
                     terms = [down, across, so_far]
                     totals.append(build.call(fused, terms) if exact else build.fadd(build.fmul(down, across), so_far))
-                    so_far.add_incoming(doubles(0.0), before)
+                    so_far.add_incoming(doubles(None), before)
                     so_far.add_incoming(totals[-1], build.block)
             found = mask(0)
             for row, total in zip(own, totals, strict=True):
