@@ -28,6 +28,7 @@ _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adap
 # Modules that a task adds, so that a base may lack them. Any other tensor that it lacks shows a wrong base or name.
 _NEW_HEAD = re.compile(r"(\w+\.)?(score|(pre_)?classifier|classification_head|qa_outputs|pooler)\.[a-z_.]+")
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
+_FOLDED = ("use_dora", "use_rslora", "lora_bias")  # of the variants of LoRA
 _SAMPLED = 8  # weights, to tell how much of the update of {self.adapter.label} survives rounding
 _LITTLE = 0.9
 _OTHER_BASE = "check that 'base' is the model that it was trained on"
@@ -110,8 +111,9 @@ class Fold:
 
     def _refuse_kinds(self) -> None:
         config, base = self.config, self.base
-        unusual = [key for key in peft.unusual_keys(config) if key not in ("use_dora", "lora_bias")]
+        unusual = [key for key in peft.unusual_keys(config) if key not in _FOLDED]
         unusual += (key for key in ("alora_invocation_tokens", "layer_replication") if config.get(key))
+        unusual += (key for key in config if key.startswith("use_") and config[key] and key not in _FOLDED)
         if is_adapter(base):
             raise Error(base.label, "it is an adapter, so it cannot be a base", "fold it in a target of its own first")
         if not config:
@@ -374,6 +376,10 @@ class Fold:
             key = self.keys.get(name, name)
             items[key] = items.get(key, Item(tensor, Role.WEIGHT, name, model.group))._replace(tensor=tensor)
         self._report_rounding(changes, made)
+        shared = {self.tensors[name] for name in made if name in self.tensors}
+        parted = [name for name, tensor in self.tensors.items() if tensor in shared and name not in made]
+        if parted and not untied:
+            progress.notice(f"tied in the base to a weight that the adapter changes, so now apart: {listing(parted)}")
 
         config, sizes = (
             words.config,

@@ -8,6 +8,7 @@ from typing import Any
 from ckptbuild import progress
 from ckptbuild.errors import Error
 from ckptbuild.formats.huggingface.side_files import as_file, parsed
+from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View, row_major
@@ -15,6 +16,7 @@ from ckptbuild.tensors.views import View, row_major
 HEAD = re.compile(
     r"(.*\.)?(\w*lm_head(\.decoder)?|predictions\.decoder|embed_out|output_projection|proj_out|vocab_projector)\.weight"
 )
+_COMPARED = 4096  # elements
 _TIE = "tie_word_embeddings"
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|shared|(word_|tok_)?embeddings?|embed_in|tokens_embed|w)\.weight")
 _HAS_HEAD = re.compile(r"CausalLM|LMHead|MaskedLM|ConditionalGeneration|PreTraining|_LM$")
@@ -39,8 +41,9 @@ class Vocabulary:
         kind = str(settings.get("auto_mapping") or settings.get("task_type") or config.get("architectures"))
         said = [own[_TIE] for own in (config, text) if _TIE in own]
         self.has_head = bool(self.head or _HAS_HEAD.search(kind))
-        self.tied = bool(self.tables) and (said[0] if said and self.head else any(said) or not (said or self.head))
-        self.tied |= bool(self.head) and any(tensors[name] is tensors[self.head] for name in self.tables)
+        self.tied = bool(self.tables) and (any(said) or not said)
+        if self.tied and self.head:  # stored too, so it is tied only as a copy
+            self.tied = _is_copy(tensors[self.head], tensors[self.tables[0]])
         self.usual_head = bool(_DECODER.search(kind)) and config.get("model_type") not in _OTHER_TYPES
         self.usual_head &= not any(map(_OTHER_HEAD.search, tensors))
 
@@ -53,6 +56,14 @@ class Vocabulary:
                 "keep it as an adapter",
             )
         return self.head or named or "lm_head.weight"
+
+
+def _is_copy(head: Tensor, table: Tensor) -> bool:
+    if head is table or head.shape != table.shape:
+        return head is table
+    start = head.count // 2
+    stop = min(head.count, start + _COMPARED)
+    return bytes(head.read(start, stop, Scratch())) == bytes(table.read(start, stop, Scratch()))
 
 
 def with_setting(config: dict[str, Any], key: str, old: object, new: object) -> dict[str, Any]:

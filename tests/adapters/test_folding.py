@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections import OrderedDict
+from pathlib import Path
 
 import peft
 import pytest
@@ -363,3 +364,60 @@ def test_adapters_and_full_models_are_merged_alike(project, targets):
     project.run("average", "adapter", "second", "full", "--base", "base", "-o", "mix")
     one, other, mix = (type(model).from_pretrained(project / name).state_dict() for name in ("out", "full", "mix"))
     torch.testing.assert_close(dict(mix), {name: (one[name] + 2 * other[name]) / 3 for name in one})
+
+
+@pytest.mark.parametrize("options", [{"trainable_token_indices": [2]}, {"target_modules": ["wte"]}], ids=str)
+def test_a_tied_head_that_is_stored_as_a_copy(project, options):
+    model = based(project, "gpt2")
+    config = json.loads((project / "base/config.json").read_text())
+    project.write("base/config.json", json.dumps({k: v for k, v in config.items() if k != "tie_word_embeddings"}))
+    save_file({name: t.clone() for name, t in model.state_dict().items()}, project / "base/model.safetensors")
+    adapted = adapt(model, project / "adapter", **options)
+    fold(project)
+    assert assert_same(project / "out", type(model), adapted).config.tie_word_embeddings != (
+        "target_modules" in options
+    )
+
+
+def test_key_chooses_the_state_dict_of_the_base(project):
+    model, ema = (nn.Sequential(OrderedDict(layer=nn.Linear(4, 4))) for _ in range(2))
+    torch.save({"model": model.state_dict(), "ema": ema.state_dict()}, project / "base.pt")
+    adapted = adapt(ema, project / "adapter", target_modules=["layer"])
+    project.run("export", "adapter", "--base", "base.pt", "--key", "ema", "-o", "out.pt")
+    model.load_state_dict(torch.load(project / "out.pt"))
+    torch.testing.assert_close(model(inputs := torch.randn(3, 4)), adapted(inputs))
+
+
+def test_qwen2_vl(project):
+    text = TEXT | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2}
+    model = hf.Qwen2VLForConditionalGeneration(hf.Qwen2VLConfig(text_config=text, vision_config=vision))
+    model.save_pretrained(project / "base")
+    adapted = adapt(model, project / "adapter", target_modules=["v_proj", "qkv"])
+    fold(project)
+    loaded = assert_same(project / "out", type(model), adapted)
+    torch.testing.assert_close(loaded.state_dict(), adapted.merge_and_unload().state_dict())
+
+
+def test_a_hub_style_base_and_an_untied_fold_merge(project):
+    model = tiny_model().eval()
+    model.transformer.save_pretrained(project / "base")
+    adapted = adapt(model, project / "adapter", target_modules=["c_attn", "wte"])
+    project.run("average", "adapter", "--base", "base", "--method", "task_arithmetic", "-o", "mix")
+    assert_same(project / "mix", type(model), adapted)
+
+
+def test_the_guide_runs(project):
+    guide = (Path(__file__).parents[2] / "docs/adapters.md").read_text()
+    (model := MODELS["llama"]().eval()).save_pretrained(project / "models/llama")
+    math, _ = (adapt(model, project / f"runs/{name}", seed) for seed, name in enumerate(("math", "code")))
+    for name in ("math", "code"):
+        edit(project / f"runs/{name}/adapter_config.json", base_model_name_or_path="models/llama")
+    project.write("merge.yml", "{merge_method: passthrough, models: [{model: models/llama+runs/math}]}")
+    for line in re.findall(r"^ckptbuild.*", "".join(re.findall(r"```sh\n(.*?)```", guide, re.S)), re.M):
+        project.run(*line.split()[1:])
+    project.manifest(re.search(r"```yaml\n(.*?)```", guide, re.S)[1])
+    assert_same(project / "build/merged", type(model), math)
+    project.build()
+    for folder in ("math-model", "math-float32", "build/model"):
+        assert_same(project / folder, type(model), math)

@@ -9,7 +9,7 @@ from ckptbuild import adapters
 from ckptbuild.formats.description import Format
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
-from ckptbuild.tensors import pipeline, together
+from ckptbuild.tensors import names, pipeline, together
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -31,7 +31,8 @@ class Work(ABC):
         """The full model that an input stands for. Each input passes through here when there is a base."""
         if not adapters.is_adapter(checkpoint):
             return checkpoint
-        given = self.options.given
+        given, keyed = self.options.given, names.groups(base) != [""]
+        base = names.with_key(base, self.keys[0]) if keyed else base
         dtype, allow = DTYPES.get(given.get("dtype", "")), given.get("nonfinite") == "allow"
         return adapters.folded(base, checkpoint, dtype, rename=given.get("rename"), allow_nonfinite=allow)
 
