@@ -68,5 +68,6 @@ def folded(
 ) -> "Checkpoint":
     """The base plus the adapter's update, read lazily. Changed weights have `dtype`, or else the base's type."""
     from ckptbuild.adapters.fold import Fold
+    from ckptbuild.adapters.placement import Placement
 
-    return Fold(base, adapter, rename or {}, allow_nonfinite).result(dtype)
+    return Fold(Placement(base, adapter, rename or {}), allow_nonfinite).result(dtype)

@@ -1,331 +1,33 @@
-"""Folds an adapter into its base: each of its tensors finds a place there, or the whole fold is refused."""
+"""The base with an adapter's changes made, and with the config and the tokenizer that go with them."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice, permutations
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from ckptbuild import progress
-from ckptbuild.adapters import is_adapter, peft, vocabulary
-from ckptbuild.adapters.places import Places
-from ckptbuild.adapters.updates import Normalised, Origin, Product, Updated, WithRows, surviving, unrounded
-from ckptbuild.errors import Error, listing
-from ckptbuild.formats.huggingface import configs
-from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, as_file, parsed
-from ckptbuild.tensors import names, quantised
+from ckptbuild.adapters import vocabulary
+from ckptbuild.adapters.placement import NEW_HEAD, Change, Placement
+from ckptbuild.adapters.updates import Normalised, Origin, Updated, WithRows, surviving, unrounded
+from ckptbuild.errors import listing
+from ckptbuild.formats.huggingface.side_files import as_file
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import FLOAT64, DType
 from ckptbuild.tensors.sums import Formula, Sum
-from ckptbuild.tensors.tensor import Shape, Tensor
+from ckptbuild.tensors.tensor import Tensor
 
-_PART = re.compile(
-    r"(?P<module>.*?)\.(?P<part>lora_(embedding_)?[AB](\.weight)?|lora_B\.bias|lora_magnitude_vector(\.weight)?"
-    r"|(token_adapter\.)?trainable_tokens_delta)"
-)
-_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.|$)")
-# Modules that a task adds, so that a base may lack them. Any other tensor that it lacks shows a wrong base or name.
-_NEW_HEAD = re.compile(r"(\w+\.)?(score|(pre_)?classifier|classification_head|qa_outputs|pooler)\.[a-z_.]+")
-_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
-_FOLDED = ("use_dora", "use_rslora", "lora_bias")  # of the variants of LoRA
 _SAMPLED = 8  # weights, to tell how much of the update of {self.adapter.label} survives rounding
 _LITTLE = 0.9
-_OTHER_BASE = "check that 'base' is the model that it was trained on"
-
-
-class _Update(NamedTuple):
-    """The factors of one weight. Where that is a stack of experts, the base may store it in several parts."""
-
-    key: str  # of A, for messages
-    a: Tensor
-    b: Tensor
-    setting: peft.Setting
-    parts: Sequence[str]
-    shape: Shape
-    magnitudes: Tensor | None = None
-
-    @property
-    def orientations(self) -> set[bool]:
-        """Those that fit its shapes: whether the weight is the transpose of B @ A."""
-        a, b, shape, rank = self.a.shape, self.b.shape, self.shape, self.setting.rank
-        if len(a) > 2:  # a convolution
-            return {False} if a == (rank, *shape[1:]) and b == (*shape[:1], rank, *[1] * len(a[2:])) else set()
-        if len(shape) not in (2, 3):
-            return set()
-        rank *= shape[0] if shape[2:] else 1
-        sides = {False: shape[-2:], True: shape[-2:][::-1]}
-        fitting = {way for way, (outputs, inputs) in sides.items() if (a, b) == ((rank, inputs), (outputs, rank))}
-        return fitting & {True} if "lora_embedding_" in self.key else fitting
-
-
-@dataclass
-class _Change:
-    """All that an adapter does to one tensor, in the order in which it applies."""
-
-    loaded: Tensor | None = None  # written over the base's, and so over what is tied to it
-    own: Tensor | None = None  # a trained copy, which is tied to nothing
-    rows: tuple[Tensor, Sequence[int]] | None = None
-    update: tuple[Product, int, Tensor | None, bool] | None = None  # with its first element, DoRA and orientation
-    bias: tuple[Tensor, float] | None = None
-    keys: list[str] = field(default_factory=list)
 
 
 class Fold:
-    def __init__(self, base: Checkpoint, adapter: Checkpoint, rename: Mapping[str, str], allow_nonfinite: bool) -> None:
-        self.base, self.adapter, self.allow_nonfinite = base, adapter, allow_nonfinite
-        self.config = parsed(adapter.files, ADAPTER_CONFIG)
-        self._refuse_kinds()
-        self.keys = {item.name: key for key, item in names.the_model(base).weights().items()}
-        self.tensors = {name: base.items[key].tensor for name, key in self.keys.items()}
-        self.vocabulary = vocabulary.Vocabulary(base, self.tensors, self.config)
-        self.changes: dict[str, _Change] = {}
-        self.claims: dict[str, str] = {}  # the base's names, and the adapter's for them
+    def __init__(self, placed: Placement, allow_nonfinite: bool) -> None:
+        self.placed, self.allow_nonfinite = placed, allow_nonfinite
+        self.base, self.adapter, self.vocabulary = placed.base, placed.adapter, placed.vocabulary
 
-        modules: dict[str, dict[str, str]] = {}  # the keys of each wrapper's parts
-        whole: dict[str, str] = {}
-        for key in adapter.items:
-            name = key.removeprefix("base_model.model.")
-            if found := _PART.fullmatch(name):
-                part = re.sub(r"token_adapter\.|lora_(embedding_)?|\.weight", "", found["part"])
-                modules.setdefault(found["module"], {})[part] = key
-            else:
-                whole[key] = _WRAPPER.sub("", name)
-        owners: dict[str, list[dict[str, str]]] = {}
-        for module, parts in sorted(modules.items()):
-            owners.setdefault(_WRAPPER.sub("", module), []).append(parts)
-        try:
-            wanted = [f"{owner}.weight" for owner in owners] + list(whole.values())
-            targets = {owner: self._targets(owner, wrappers) for owner, wrappers in owners.items()}
-            wanted += (target for owner in owners for target in targets[owner] if target != owner)
-            self.places = Places(self.tensors, wanted, rename)
-            for key, name in whole.items():
-                self._add_whole(key, name)
-            self._add_updates([u for owner in owners for u in self._add_module(owner, owners[owner], targets[owner])])
-            self._refuse_gaps([owner for owner in owners if targets[owner] == [owner]])
-        except (TypeError, re.error) as error:
-            raise peft.misfit(adapter, str(error)) from error
-
-    def _refuse(self, fact: str, remedy: str = _OTHER_BASE) -> Error:
-        return Error(self.adapter.label, fact, remedy)
-
-    def _refuse_kinds(self) -> None:
-        config, base = self.config, self.base
-        unusual = [key for key in peft.unusual_keys(config) if key not in _FOLDED]
-        unusual += (key for key in ("alora_invocation_tokens", "layer_replication") if config.get(key))
-        unusual += (key for key in config if key.startswith("use_") and config[key] and key not in _FOLDED)
-        if is_adapter(base):
-            raise Error(base.label, "it is an adapter, so it cannot be a base", "fold it in a target of its own first")
-        if not config:
-            raise self._refuse(f"it has no {ADAPTER_CONFIG}, which gives the scale", "name the adapter's folder")
-        for key in unusual:
-            remedy = "keep it as an adapter" if key.startswith("alora") else "merge it with PEFT's merge_and_unload"
-            raise self._refuse(f"{peft.stated(config, key)}, which cannot be folded", remedy)
-        if not self.adapter.items:
-            raise self._refuse("it holds no tensors", "save it again")
-        for key, item in self.adapter.items.items():
-            if not item.tensor.count:
-                raise self._refuse(f"'{key}' is empty", "save it again")
-        declared = configs.declares_quantisation(base)
-        codes = [item.name for item in quantised.marked(base, declared=declared).items.values() if item.unit]
-        if codes or declared:
-            fact = f"'{codes[0]}' is quantised" if codes else "its config says that it is quantised"
-            raise Error(base.label, f"{fact}, so no adapter can be folded into it", "use the model before quantising")
-
-    def _floating(self, key: str) -> Tensor:
-        if (tensor := self.adapter.items[key].tensor).dtype.kind != "float":
-            raise self._refuse(f"'{key}' is {tensor.dtype.name}", "save the adapter in a floating type")
-        return tensor
-
-    def _place(self, name: str) -> str | None:
-        """The base's name for it. A head that is tied to the token table may not be stored."""
-        words = self.vocabulary
-        unstored = words.tied and not words.head and vocabulary.HEAD.fullmatch(name)
-        return self.places.of(name) or (name if unstored else None)
-
-    def _change(self, key: str, name: str, place: str | None) -> _Change:
-        if not place:
-            raise self._refuse(f"'{key}' has no place in {self.base.label}, which lacks '{name}'")
-        if self.claims.setdefault(place, name) != name:
-            raise self._refuse(f"'{name}' and '{self.claims[place]}' would both be '{place}' in {self.base.label}")
-        change = self.changes.setdefault(place, _Change())
-        change.keys.append(key)
-        return change
-
-    def _start(self, place: str) -> Tensor:
-        """A tensor as PEFT has it before any update."""
-        words, change = self.vocabulary, self.changes.get(place, _Change())
-        is_tied = words.tied and (place in words.tables or vocabulary.HEAD.fullmatch(place))
-        tie = [*words.tables, *filter(vocabulary.HEAD.fullmatch, self.changes)] if is_tied else []
-        shared = (self.changes[name].loaded for name in tie if name in self.changes)
-        found = change.own or change.loaded or next(filter(None, shared), None)
-        return found or self.tensors.get(place) or self.tensors[words.tables[0]]
-
-    def _add_whole(self, key: str, name: str) -> None:
-        tensor, place = self.adapter.items[key].tensor, self._place(name)
-        saved = [*(self.config.get("modules_to_save") or ()), *(self.config.get("modules_to_tie") or ())]
-        trained = any(f"{module}." in name for module in saved) and not re.search(
-            r"\.(original_module|base_layer)", key
-        )
-        # A head's bias may be stored under the name of the module around it.
-        place = place or (self.places.of(name.replace(".decoder.", ".")) if name.endswith(".decoder.bias") else None)
-        name = name.replace(".decoder.bias", ".bias") if place and not place.endswith(".decoder.bias") else name
-        new = trained and _NEW_HEAD.fullmatch(name)
-        change = self._change(key, name, place or (name if new else None))
-        if old := self.tensors.get(place or ""):
-            resized = place in self.vocabulary.sized and tensor.shape[1:] == old.shape[1:]
-            if old.dtype.kind != tensor.dtype.kind or (tensor.shape != old.shape and not (resized or new)):
-                raise self._misshapen(key, str(place), old.shape)
-        if trained:
-            change.own = tensor
-        else:
-            change.loaded = tensor
-
-    def _misshapen(self, key: str, place: str, shape: Shape, rank: int = 0) -> Error:
-        tensor, at = self.adapter.items[key].tensor, f" at rank {rank}" if rank else ""
-        return self._refuse(
-            f"'{key}' is {tensor.dtype.name} {list(tensor.shape)}, which{at} does not fit '{place}', {list(shape)} in "
-            f"{self.base.label}"
-        )
-
-    def _targets(self, owner: str, wrappers: Sequence[dict[str, str]]) -> list[str]:
-        factors = [parts["A"] for parts in wrappers if "A" in parts]
-        return peft.targets_of(owner, factors, self.config) if factors else [owner]
-
-    def _add_module(self, owner: str, wrappers: Sequence[dict[str, str]], targets: Sequence[str]) -> list[_Update]:
-        for parts in wrappers:
-            if key := parts.pop("trainable_tokens_delta", None):
-                self._add_rows(owner, key)
-            needed = {"A", "B"} | ({"magnitude_vector"} if self.config.get("use_dora") else set())
-            needed |= {"B.bias"} if self.config.get("lora_bias") else set()
-            if parts and (odd := needed ^ parts.keys()):
-                fact = (
-                    f"'{parts[min(odd)]}' is not in its config" if min(odd) in parts else f"lora_{min(odd)} is missing"
-                )
-                raise self._refuse(f"{fact}, for '{owner}'", "restore the adapter from a copy")
-        if not (wrappers := [parts for parts in wrappers if parts]):
-            return []
-        # Only the shapes say which wrapper is whose, and after them the order in which experts declare their weights.
-        orders = list(islice(permutations(targets, len(wrappers)), peft.MOST_ORDERS))
-        tried = {
-            order: [self._update(owner, target, parts) for target, parts in zip(order, wrappers, strict=True)]
-            for order in orders
-        }
-        fitting = [order for order, updates in tried.items() if all(update.orientations for update in updates)]
-        if not fitting and orders:
-            odd_one = next(update for update in tried[orders[0]] if not update.orientations)
-            if not odd_one.parts:
-                raise self._refuse(f"'{odd_one.key}' has no place in {self.base.label}")
-            key = odd_one.key
-            if (
-                odd_one.a.shape[1:] in (odd_one.shape[1:], odd_one.shape[:1])
-                and odd_one.a.shape[0] == odd_one.setting.rank
-            ):
-                key = next(parts["B"] for parts in wrappers if parts["A"] == key)
-            raise self._misshapen(key, odd_one.parts[0], odd_one.shape, odd_one.setting.rank)
-        fitting = [order for order in fitting if peft.is_declared(order[::-1])] if fitting[1:] else fitting
-        if len(fitting) != 1:
-            fact = f"nothing says which of {listing(targets)} '{wrappers[0]['A']}' adapts"
-            raise self._refuse(fact, "merge it with PEFT's merge_and_unload")
-        for update, parts in zip(tried[fitting[0]], wrappers, strict=True):
-            if key := parts.get("B.bias"):
-                name, bias = f"{owner}.bias", self._floating(key)
-                self._change(key, name, place := self._place(name)).bias = bias, update.setting.scale
-                if bias.shape != (shape := self._start(str(place)).shape):
-                    raise self._misshapen(key, str(place), shape)
-        return tried[fitting[0]]
-
-    def _update(self, owner: str, target: str, parts: Mapping[str, str]) -> _Update:
-        spellings = [f"{owner}.weight", f"{owner}.in_proj_weight"] if target == owner else [target]
-        place = next(filter(None, map(self._place, spellings)), None)
-        stored, shape = ([place], self._start(place).shape) if place else self._experts(owner, target)
-        magnitudes = self._floating(parts["magnitude_vector"]) if "magnitude_vector" in parts else None
-        a, b = self._floating(parts["A"]), self._floating(parts["B"])
-        return _Update(parts["A"], a, b, peft.setting(self.adapter, self.config, target), stored, shape, magnitudes)
-
-    def _experts(self, owner: str, target: str) -> tuple[list[str], Shape]:
-        """The matrices that transformers stacks into one parameter as it loads them, and the stack's shape."""
-        leaf = target.rpartition(".")[2]
-        leaves, stored, count = _EXPERT_PARTS.get(leaf, (leaf,)), list[str](), 0
-        while all(own := [self.places.of(f"{owner}.{count}.{leaf}.weight") or "" for leaf in leaves]):
-            stored, count = [*stored, *own], count + 1
-        shapes = {self.tensors[name].shape for name in stored}
-        if len(shapes) != 1 or len(shape := shapes.pop()) != 2:
-            return [], ()
-        return stored, (count, len(leaves) * shape[0], shape[1])
-
-    def _add_rows(self, owner: str, key: str) -> None:
-        given: Any = self.config.get("trainable_token_indices")
-        if isinstance(given, dict):
-            given = next((own for module, own in given.items() if owner.endswith(module)), None)
-        name, rows = f"{owner}.weight", self._floating(key)
-        self._change(key, name, place := self._place(name)).rows = rows, given
-        shape = self._start(str(place)).shape
-        fits = isinstance(given, list) and all(type(index) is int and 0 <= index < shape[0] for index in given)
-        if not fits or len(shape) != 2 or rows.shape != (len(given), shape[1]):
-            raise self._refuse(f"'{key}' and 'trainable_token_indices' do not fit '{place}', {list(shape)}")
-
-    def _add_updates(self, updates: Sequence[_Update]) -> None:
-        seen: dict[int, set[bool]] = {2: set(), 3: set()}  # what shapes alone show, for matrices and for stacks
-        for update in updates:
-            if len(ways := update.orientations) == 1 and len(update.a.shape) == 2 and "_embedding_" not in update.key:
-                seen[len(update.shape)] |= ways
-        for update in updates:
-            ways = update.orientations
-            transposed = ways.pop() if len(ways) == 1 else self._is_transposed(update, seen[len(update.shape)])
-            if update.magnitudes and update.magnitudes.count != update.b.shape[0]:
-                raise self._refuse(f"the magnitudes beside '{update.key}' do not fit it", "restore it from a copy")
-            product, first = Product(update.a, update.b, *update.setting, transposed=transposed), 0
-            for place in update.parts:
-                change = self._change(update.key, self.claims.get(place, place), place)
-                if change.update or self._start(place).dtype.kind != "float":
-                    raise self._refuse(f"'{update.key}' adapts '{place}', which is adapted twice or is not floating")
-                change.update = product, first, update.magnitudes, transposed
-                first += self._start(place).count
-
-    def _is_transposed(self, square: _Update, seen: set[bool]) -> bool:
-        """PEFT sets `fan_in_fan_out` anew for each layer and saves the last, so the flag alone may be wrong."""
-        if len(square.shape) == 3:
-            if len(seen) == 1:
-                return True in seen
-        else:
-            module, flag = square.parts[0].removesuffix(".weight"), bool(self.config.get("fan_in_fan_out"))
-            if f"{module}.bias" not in self.tensors:  # a Conv1D has one
-                return False
-            parent, beside = module.rpartition(".")[0], set()
-            for name, bias in self.tensors.items():
-                if parent and name.endswith(".bias") and name.rsplit(".", 2)[0] == parent:
-                    weight = self.tensors.get(name.removesuffix("bias") + "weight")
-                    if weight and len(weight.shape) == 2 and weight.shape[0] != weight.shape[1]:
-                        beside.add(bias.count == weight.shape[1])
-            if (beside or seen) <= {flag}:
-                return flag
-            if len(beside) == 1 and flag in seen:
-                return not flag
-        fact = f"'{square.parts[0]}' is square, and nothing says which way round '{square.key}' applies to it"
-        raise self._refuse(fact, "merge it with PEFT's merge_and_unload")
-
-    def _refuse_gaps(self, owners: Sequence[str]) -> None:
-        """A config that adapts a module in every layer shows where the base has more layers, or tensors are lost."""
-        targets, config = self.config.get("target_modules"), self.config
-        if (
-            not isinstance(targets, list)
-            or config.get("exclude_modules")
-            or config.get("layers_to_transform") is not None
-        ):
-            return
-        ends, layers = (
-            tuple(f".{target}" for target in targets if not re.search(r"\b\d+\b", target)),
-            self.vocabulary.layers,
-        )
-        adapted = (self.places.of(f"{owner}.weight") for owner in owners if owner.endswith(ends))
-        for shape in sorted({re.sub(r"\.\d+\.", ".#.", name, count=1) for name in adapted if name}):
-            for name in (shape.replace("#", str(layer)) for layer in range(min(layers, len(self.tensors)))):
-                if name in self.tensors and name not in self.changes:
-                    raise self._refuse(f"its config adapts '{name}' of {self.base.label}, but it has no factors for it")
-
-    def _tensor(self, name: str, change: _Change, dtype: DType) -> Tensor:
-        origin, tensor = Origin(self.adapter.label, name, self.allow_nonfinite), self._start(name)
+    def _tensor(self, name: str, change: Change, dtype: DType) -> Tensor:
+        origin, tensor = Origin(self.adapter.label, name, self.allow_nonfinite), self.placed.start(name)
         if tensor.dtype.kind != "float":
             return tensor
         if change.rows:
@@ -342,14 +44,14 @@ class Fold:
             tensor = Sum(name, [tensor, bias], formula, FLOAT64)
         return origin.rounded(tensor, dtype)
 
-    def _tied_changes(self) -> tuple[dict[str, _Change], bool]:
+    def _tied_changes(self) -> tuple[dict[str, Change], bool]:
         """The changes, with what they mean for the other side of a tie, and whether that is undone."""
-        words, changes = self.vocabulary, dict(self.changes)
+        words, changes = self.vocabulary, dict(self.placed.changes)
         named = next((name for name in changes if vocabulary.HEAD.fullmatch(name)), "")
         sides = [*words.tables, *filter(None, [words.head or named])]
         if not words.tied or not changes.keys() & sides:
             return changes, False
-        own = [changes.setdefault(name, _Change()) for name in sides]
+        own = [changes.setdefault(name, Change()) for name in sides]
         rows = next((changes[name].rows for name in words.tables if changes[name].rows), None)
         apart = any(change.own or change.update for change in own)
         if named and (theirs := changes[named].rows):
@@ -360,36 +62,36 @@ class Fold:
         elif named and not words.head:
             del changes[sides.pop()]
         for name in sides:  # trainable tokens act on the head too
-            change = changes.get(name, _Change())
+            change = changes.get(name, Change())
             changes[name] = replace(change, rows=change.rows or (None if change.own else rows))
         return changes, apart
 
     def result(self, dtype: DType | None) -> Checkpoint:
         base, words = self.base, self.vocabulary
         changes, untied = self._tied_changes()
-        items, model = dict(base.items), base.items[next(iter(self.keys.values()))]
-        largest = max(self.tensors.values(), key=lambda tensor: tensor.count * tensor.dtype.floating)
-        made = {n: self._tensor(n, c, dtype or self.tensors.get(n, largest).dtype) for n, c in changes.items()}
+        items, model = dict(base.items), base.items[next(iter(self.placed.keys.values()))]
+        largest = max(self.placed.tensors.values(), key=lambda tensor: tensor.count * tensor.dtype.floating)
+        made = {n: self._tensor(n, c, dtype or self.placed.tensors.get(n, largest).dtype) for n, c in changes.items()}
         if words.tied and not untied and words.tables[0] in made:
             made |= {name: made[words.tables[0]] for name in (*words.tables, words.head) if name}
         for name, tensor in made.items():
-            key = self.keys.get(name, name)
+            key = self.placed.keys.get(name, name)
             items[key] = items.get(key, Item(tensor, Role.WEIGHT, name, model.group))._replace(tensor=tensor)
         self._report_rounding(changes, made)
-        shared = {self.tensors[name] for name in made if name in self.tensors}
-        parted = [name for name, tensor in self.tensors.items() if tensor in shared and name not in made]
+        shared = {self.placed.tensors[name] for name in made if name in self.placed.tensors}
+        parted = [name for name, tensor in self.placed.tensors.items() if tensor in shared and name not in made]
         if parted and not untied:
             progress.notice(f"tied in the base to a weight that the adapter changes, so now apart: {listing(parted)}")
 
         config, sizes = (
             words.config,
-            {made.get(n, self.tensors[n]).shape[0]: n for n in (*words.tables, words.head) if n},
+            {made.get(n, self.placed.tensors[n]).shape[0]: n for n in (*words.tables, words.head) if n},
         )
         sizes |= {made[name].shape[0]: name for name in made if name in words.sized or vocabulary.HEAD.fullmatch(name)}
         if resized := next((size for size in sizes if size != words.size), 0) if words.size else 0:
             if sizes.keys() - {resized}:
                 other = sizes[min(sizes.keys() - {resized})]
-                raise self._refuse(f"'{sizes[resized]}' has {resized} rows, unlike '{other}'")
+                raise self.placed.refusal(f"'{sizes[resized]}' has {resized} rows, unlike '{other}'")
             config = vocabulary.with_setting(config, "vocab_size", words.size, resized)
             progress.notice(f"the vocabulary has {resized} tokens, where the base's has {words.size}")
         if untied:
@@ -407,8 +109,8 @@ class Fold:
 
     def _with_labels(self, config: dict[str, Any], made: Mapping[str, Tensor]) -> dict[str, Any]:
         """The config with as many labels as a new classifier has outputs."""
-        heads = [name for name in made if _NEW_HEAD.fullmatch(name)]
-        if new := [name for name in heads if name not in self.tensors]:
+        heads = [name for name in made if NEW_HEAD.fullmatch(name)]
+        if new := [name for name in heads if name not in self.placed.tensors]:
             progress.notice(f"the adapter adds {listing(new)}; load the output with the class that it was trained in")
         last = re.compile(r"(score|classifier|.*\.out_proj)\.weight")
         count = next((made[name].shape[0] for name in heads if last.fullmatch(name)), 0)
@@ -417,11 +119,11 @@ class Fold:
         labels = {f"LABEL_{index}": index for index in range(count)}
         return config | {"id2label": {str(index): label for label, index in labels.items()}, "label2id": labels}
 
-    def _report_rounding(self, changes: Mapping[str, _Change], made: Mapping[str, Tensor]) -> None:
+    def _report_rounding(self, changes: Mapping[str, Change], made: Mapping[str, Tensor]) -> None:
         narrow = [n for n, c in changes.items() if c.update and made[n].dtype.size < 4 and made[n].seekable]
         if not (sample := sorted(narrow)[:: math.ceil(len(narrow) / _SAMPLED) or 1]):
             return
-        share = surviving([(self._start(n), unrounded(made[n]), made[n]) for n in sample])
+        share = surviving([(self.placed.start(n), unrounded(made[n]), made[n]) for n in sample])
         text = (
             f"about {share:.0%} of the update of {self.adapter.label} survives rounding to {made[sample[0]].dtype.name}"
         )
