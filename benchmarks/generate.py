@@ -9,6 +9,7 @@ import sys
 import torch
 from huggingface_hub import save_torch_state_dict
 from peers.frameworks import save
+from rows import SUFFIXES
 
 
 def transformer(vocabulary, width, layers):
@@ -57,7 +58,7 @@ state = {name: torch.randn(shape).mul_(0.02).to(getattr(torch, dtype)) for name,
 for step in range(1, int(count) + 1):
     for tensor in state.values():
         tensor.add_(torch.randn(tensor.shape[-1]), alpha=0.002)
-    path = f"{folder}/step-{step:04}" + {"safetensors": ".safetensors", "pt": ".pt", "adam": ".pt"}.get(kind, "")
+    path = f"{folder}/step-{step:04}" + SUFFIXES.get(kind, "")
     if kind == "adam":
         slots = {index: {"exp_avg": t * 0.1, "exp_avg_sq": t * t} for index, t in enumerate(state.values())}
         torch.save({"model": state, "optimizer": {"state": slots, "param_groups": []}, "step": step}, path)

@@ -13,6 +13,7 @@ from timing import files_in, measure
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.parent / ".venv-peers/bin"
+SUFFIXES = {"safetensors": ".safetensors", "pt": ".pt", "adam": ".pt", "sb3": ".zip", "nemo": ".nemo"}
 OURS = [sys.executable, "-m", "ckptbuild"]
 
 
@@ -31,7 +32,7 @@ class Data(NamedTuple):
 
     @property
     def suffix(self):
-        return {"safetensors": ".safetensors", "pt": ".pt", "adam": ".pt"}.get(self.format, "")
+        return SUFFIXES.get(self.format, "")
 
     @property
     def paths(self):
@@ -274,9 +275,9 @@ def rows(gpu):
     yield export(data, "tfjs:uint8", 8, format="tfjs", quantize="uint8")
     yield export(data, "tfjs:float16", 8, format="tfjs", quantize="float16")
     yield export(data, "tf", format="tf_checkpoint")
-    for kind in ("legacy", "hf", "dcp", "saved_model", "h5", "npz", "orbax", "tfjs"):
+    for kind in ("legacy", "hf", "dcp", "saved_model", "h5", "npz", "orbax", "sb3", "nemo", "tfjs"):
         data = Data("124M", "float32", kind, 3)
-        writer = {"legacy": "pt", "dcp": "safetensors", "orbax": "safetensors", "tfjs": "safetensors"}.get(kind, kind)
+        writer = {"legacy": "pt", "tfjs": "safetensors"}.get(kind, kind)
         yield Row("mean", data, averaging(), [framework(data, writer, data.paths)])
     for model in ("135M", "360M"):
         yield from merges(Data(model, "bfloat16", "llama", 4))

@@ -6,6 +6,8 @@ frameworks.py READER WRITER OUTPUT INPUT...
 import importlib.util
 import os
 import sys
+import tarfile
+import tempfile
 
 import numpy as np
 
@@ -49,6 +51,16 @@ def load(kind, path):
             import orbax.checkpoint as ocp
 
             return ocp.PyTreeCheckpointer().restore(os.path.abspath(path))
+        case "sb3":
+            from stable_baselines3.common.save_util import load_from_zip_file
+
+            return load_from_zip_file(path, device="cpu")[1]["policy"]
+        case "nemo":  # what NeMo's connector does, without NeMo's slow import
+            import torch
+
+            with tempfile.TemporaryDirectory() as folder, tarfile.open(path) as archive:
+                archive.extractall(folder, filter="data")
+                return torch.load(f"{folder}/model_weights.ckpt", weights_only=True)
         case "tfjs":
             import json
 
@@ -59,7 +71,7 @@ def load(kind, path):
 
 def save(kind, state, path):
     kind, _, variant = kind.partition(":")
-    if kind in ("pt", "legacy", "hf", "dcp") or (kind == "safetensors" and "torch" in sys.modules):
+    if kind in ("pt", "legacy", "hf", "dcp", "sb3", "nemo") or (kind == "safetensors" and "torch" in sys.modules):
         import torch
 
         state = {name: torch.as_tensor(tensor) for name, tensor in state.items()}
@@ -103,6 +115,16 @@ def save(kind, state, path):
             import orbax.checkpoint as ocp
 
             ocp.PyTreeCheckpointer().save(os.path.abspath(path), state)
+        case "sb3":
+            from stable_baselines3.common.save_util import save_to_zip_file
+
+            save_to_zip_file(path, data={}, params={"policy": state}, pytorch_variables={})
+        case "nemo":
+            with tempfile.TemporaryDirectory() as folder, tarfile.open(path, "w:") as archive:
+                torch.save(state, f"{folder}/model_weights.ckpt")
+                with open(f"{folder}/model_config.yaml", "w") as file:
+                    file.write("{}")
+                archive.add(folder, arcname=".")
         case "tfjs":
             os.mkdir(path)
             group = [{"name": name, "data": array} for name, array in state.items()]

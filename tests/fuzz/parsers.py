@@ -22,6 +22,7 @@ from ckptbuild.runs.scores import tables, tensorboard
 from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import layout, pipeline
+from ckptbuild.tensors.checkpoint import Need
 
 
 class Parser(NamedTuple):
@@ -46,6 +47,7 @@ def files(*patterns):
 def use(checkpoint, entry):
     """What builds do with an input: take its facts, read each tensor, and write it in its own format and another."""
     trainers.describe(checkpoint, entry)
+    checkpoint = checkpoint.completed(Need())
     pipeline.read_through(item.tensor for item in checkpoint.items.values())
     own = formats.average_of(formats.named(checkpoint.format)).name
     for name, kept in ((own, checkpoint), (own, checkpoint.without_optimizer()), ("npz", checkpoint)):
@@ -242,6 +244,9 @@ PARSERS = {
     "npz": Parser(files("*.npz"), checkpoint()),
     "tfjs": Parser(files(_TFJS), checkpoint(_TFJS, "tfjs"), json=True),
     "dcp": Parser(files("dcp/.metadata"), checkpoint("dcp/.metadata", "dcp")),
+    "orbax": Parser(files("orbax/_METADATA"), checkpoint("orbax/_METADATA", "orbax"), json=True),
+    "baselines": Parser(files("*.zip"), checkpoint()),
+    "nemo": Parser(files("*.nemo"), checkpoint("input.nemo")),
     "keras": Parser(files("*.keras"), checkpoint()),
     "keras-shards": Parser(files("m.weights.json"), checkpoint("m.weights.json"), json=True),
     "flax": Parser(files("flax.msgpack"), checkpoint()),

@@ -18,11 +18,14 @@ import flax
 import keras
 import numpy as np
 import onnx
+import orbax.checkpoint
 import safetensors.torch
+import stable_baselines3
 import tensorflow as tf
 import torch
 import torch.distributed.checkpoint
 import yaml
+from stable_baselines3.common.save_util import save_to_zip_file
 from torch.utils.tensorboard import SummaryWriter
 
 import ckptbuild
@@ -137,6 +140,28 @@ def tensorflow():
     Path("model.meta").write_bytes(graph.SerializeToString())
 
 
+def archives():
+    model = stable_baselines3.SAC("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": []}, buffer_size=1)
+    save_to_zip_file(
+        "stored.zip",
+        data={"policy_class": "a", "num_timesteps": 3},
+        params={"policy": model.actor.state_dict(), "actor.optimizer": model.actor.optimizer.state_dict()},
+        pytorch_variables={"log_ent_coef": model.log_ent_coef},
+    )
+    rezip("stored.zip", "deflated.zip", zipfile.ZIP_DEFLATED)
+    write("nemo/model_config.yaml", "a: 1")
+    for name, mode, weights, place in (
+        ("plain", "w:", "torch/views.pt", "model_weights.ckpt"),
+        ("gzipped", "w:gz", "torch/views.pt", "mp_rank_00/model_weights.ckpt"),
+        ("shards", "w:gz", "dcp", "model_weights"),
+    ):
+        with tarfile.open(f"{name}.nemo", mode) as archive:
+            archive.add("nemo", ".")
+            archive.add(weights, f"./{place}")
+    tree = {"params": {"w": np.ones((2, 3))}, "opt_state": [{"count": 1}, None], "step": 3, "tag": "a"}
+    orbax.checkpoint.PyTreeCheckpointer().save(os.path.abspath("orbax"), tree)
+
+
 def events():
     with tf.summary.create_file_writer("events").as_default(step=1):
         tf.summary.scalar("loss", 0.5)
@@ -186,5 +211,5 @@ def project():
 
 if __name__ == "__main__":
     with contextlib.chdir(sys.argv[1]):
-        for make in (pytorch, ranks, msgpack, numpy, tensorflow, unusable, events, project):
+        for make in (pytorch, ranks, msgpack, numpy, tensorflow, archives, unusable, events, project):
             make()

@@ -22,6 +22,7 @@ ODD = [None, True, 0, -1, 1, 2**31, 2**64, 10**400, 0.5, float("nan"), [], {}, [
 ODD += ["", ".", "..", "../outside", "/outside", "a/b", "a://b", "a\0/b", "\ud800", "x" * 300]
 ODD += ["${", "${n}", "${output}", "${env.}", "(", "a{99999999999}", "\\9", "~x", "*", "[", "'", "1e99GB", 1e308]
 WATCHED = {
+    **{"orbax": "orbax", "baselines": "archive|inner|zips", "nemo": "archive|inner"},
     **{"pickle": "pickles", "torch": "pickles|pytorch|trees|zips|views", "dcp": "pickles|distributed|pieces"},
     **{"tf": r"\.tensorflow|pieces", "tfjs": r"\.tfjs\.", "keras": "keras|zips", "zip": "zips", "npz": "npz|zips"},
     **{

@@ -212,7 +212,9 @@ def test_fsdps_folders_under_the_trainer_are_one_run_with_its_scores(project, lo
     declare(project, best("loss", 2))
     output = project / project.build()["a"]["output"]
     mean = trainer_runs.mean_of([states[saved["path"]] for saved in sorted(truth, key=lambda s: s["score"])[:2]])
-    trainer_runs.assert_equal(load_file(output if output.is_file() else next(output.glob("*.safetensors"))), mean)
+    loaded = {"model": {name: torch.zeros_like(tensor) for name, tensor in mean.items()}}
+    dcp.load(loaded, checkpoint_id=next(output.rglob(".metadata")).parent)
+    trainer_runs.assert_equal(loaded["model"], mean)
 
 
 def test_a_log_that_contradicts_a_checkpoint_is_not_used_for_the_others(project, load):

@@ -15,7 +15,7 @@ from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.entries import Entry, is_url, verify
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import layout
-from ckptbuild.tensors.dtypes import DTYPES
+from ckptbuild.tensors.dtypes import DTYPES, DType
 from ckptbuild.tensors.sources import FileTensor, Stored
 from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, Unpacked, as_shape
 
@@ -24,6 +24,7 @@ Path = tuple[str, ...]
 STEP, TREE = "_CHECKPOINT_METADATA", "_METADATA"
 _NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")
 _PIECE = 1 << 20
+_AHEAD = 64  # blocks
 
 _decoding = threading.Lock()  # one whole chunk is in memory at a time, however many checkpoints and threads there are
 
@@ -110,9 +111,9 @@ class TreeFolder:
 
 
 class Array(FileTensor):
-    """A chunk, often the whole array, can only be decompressed in order. So each is, once, into a temporary file."""
+    """A chunk, often the whole array, can only be decompressed in order. Any other reading needs a temporary file."""
 
-    __slots__ = ("array", "item", "plain", "unpacked")
+    __slots__ = ("array", "in_order", "item", "lock", "plain", "unpacked")
     seekable = False
 
     def __init__(self, item: TreeFolder, name: str, array: Any, *, plain: bool) -> None:
@@ -121,6 +122,8 @@ class Array(FileTensor):
         self.array = array
         self.plain = plain  # whether it was a Python number
         self.unpacked: Unpacked[Tensor] = Unpacked(self.count)
+        self.lock = threading.Lock()
+        self.in_order: _InOrder | None = None
 
     def _bytes(self, box: tuple[slice, ...] = ()) -> memoryview:
         with self.item.translating(self.name, BadFile):
@@ -130,32 +133,61 @@ class Array(FileTensor):
     def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         if self.count <= BLOCK:
             return self._bytes()[start * self.dtype.size : stop * self.dtype.size]
+        if start % BLOCK == 0 and stop == min(start + BLOCK, self.count):
+            with self.lock:
+                self.in_order = self.in_order or _InOrder(self._stream(), self.nbytes, BLOCK * self.dtype.size)
+                block = self.in_order.take(start // BLOCK)
+                if self.in_order.is_spent():
+                    self.in_order = None
+            if block is not None:
+                (data := scratch.take(len(block)))[:] = block  # a kernel wants a buffer that is aligned and writable
+                return data
         return self.unpacked.for_reading(stop - start, self._unpack).read(start, stop, scratch)
 
     def _chunk(self, zarr: dict[str, Any], corner: Shape, shape: Shape) -> Iterator[bytes | memoryview]:
-        """tensorstore holds a chunk three times over, so those of Orbax's default encoding are streamed."""
-        usual = (zarr.get("compressor") or {}).get("id") == "zstd" and zarr["order"] == "C" and ">" not in zarr["dtype"]
+        """tensorstore holds a chunk three times over, so those of the usual encodings are streamed."""
         with self.item.translating(self.name, BadFile):
-            if usual and tuple(zarr["chunks"]) == shape:
-                places = (str(low // size) for low, size in zip(corner, shape, strict=True))
-                if (value := _ValueStream(self.array.kvstore, zarr["dimension_separator"].join(places))).exists():
-                    yield from _decompressed(value, math.prod(shape) * self.dtype.size)
-                    return
+            if (value := self._value(zarr, corner, shape)) is not None:
+                yield from _decoded(value, math.prod(shape) * self.dtype.size, bool(zarr["compressor"]), self.dtype)
+                return
         with _decoding:
             yield self._bytes(tuple(slice(low, low + size) for low, size in zip(corner, shape, strict=True)))
+
+    def _value(self, zarr: dict[str, Any], corner: Shape, shape: Shape) -> "_ValueStream | None":
+        """A chunk's stored bytes, if they are its elements in order, plain or under zstd."""
+        usual = zarr and (zarr["compressor"] or {"id": "zstd"})["id"] == "zstd" and zarr["order"] == "C"
+        if not usual or ">" in zarr["dtype"] or tuple(zarr["chunks"]) != shape:
+            return None
+        places = (str(low // size) for low, size in zip(corner, shape, strict=True))
+        value = _ValueStream(self.array.kvstore, zarr["dimension_separator"].join(places))
+        return value if value.exists() else None
+
+    def _grid(self) -> tuple[dict[str, Any], list[tuple[Shape, Shape]]]:
+        """Its Zarr 2 metadata, and the corner and shape of each chunk."""
+        sides = list(zip(self.shape, self.array.chunk_layout.read_chunk.shape, strict=True))
+        spec = self.array.spec().to_json()
+        return spec["metadata"] if spec["driver"] == "zarr" else {}, [
+            (corner, tuple(min(step, size - low) for low, (size, step) in zip(corner, sides, strict=True)))
+            for corner in itertools.product(*(range(0, size, step) for size, step in sides))
+        ]
+
+    def _stream(self) -> Iterator[bytes | memoryview] | None:
+        """All of its bytes in order, if each chunk is whole rows that can be streamed."""
+        zarr, chunks = self._grid()
+        with self.item.translating(self.name, BadFile):
+            if not all(shape[1:] == self.shape[1:] and self._value(zarr, corner, shape) for corner, shape in chunks):
+                return None
+        return (piece for corner, shape in chunks for piece in self._chunk(zarr, corner, shape))
 
     def _unpack(self) -> Tensor:
         from ckptbuild.tensors.pieces import Assembled, Piece
 
-        sides = list(zip(self.shape, self.array.chunk_layout.read_chunk.shape, strict=True))
-        spec = self.array.spec().to_json()
-        zarr = spec["metadata"] if spec["driver"] == "zarr" else {}
+        zarr, grid = self._grid()
         chunks = []
 
         def blocks() -> Generator[bytes | memoryview, None, None]:
             offset = 0
-            for corner in itertools.product(*(range(0, size, step) for size, step in sides)):
-                shape = tuple(min(step, size - low) for low, (size, step) in zip(corner, sides, strict=True))
+            for corner, shape in grid:
                 chunks.append((corner, shape, offset))
                 offset += math.prod(shape) * self.dtype.size
                 for block in self._chunk(zarr, corner, shape):
@@ -168,6 +200,41 @@ class Array(FileTensor):
             return Stored(self.dtype, self.shape, file, 0)
         pieces = [Piece(corner, Stored(self.dtype, shape, file, offset)) for corner, shape, offset in chunks]
         return Assembled(self.dtype, self.shape, pieces)
+
+
+class _InOrder:
+    """The blocks of a stream, for threads that each ask for one at about the same time."""
+
+    def __init__(self, pieces: Iterator[bytes | memoryview] | None, size: int, block: int) -> None:
+        self.pieces, self.unread, self.block = pieces, size, block
+        self.next = 0
+        self.left_over = memoryview(b"")
+        self.passed: dict[int, memoryview] = {}  # read on the way to a later one
+
+    def take(self, index: int) -> memoryview | None:
+        """None for a block that has been taken, or that lies far ahead."""
+        while self.pieces and self.unread and self.next <= index and len(self.passed) + index - self.next < _AHEAD:
+            try:
+                self.passed[self.next] = self._read(self.pieces, min(self.block, self.unread))
+            except Exception:
+                self.pieces = None  # so that each other reader meets the same fault by itself
+                raise
+            self.next += 1
+        return self.passed.pop(index, None)
+
+    def _read(self, pieces: Iterator[bytes | memoryview], size: int) -> memoryview:
+        parts = []
+        self.unread -= size
+        while size:
+            piece = self.left_over or memoryview(next(pieces))
+            parts.append(piece[:size])
+            self.left_over, size = piece[size:], size - len(parts[-1])
+        if not self.unread:
+            next(pieces, None)  # which checks that the last chunk ends here
+        return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+    def is_spent(self) -> bool:
+        return not self.unread and not self.passed
 
 
 class _ValueStream:
@@ -188,10 +255,12 @@ class _ValueStream:
         return data
 
 
-def _decompressed(value: _ValueStream, size: int) -> Iterator[bytes]:
+def _decoded(value: _ValueStream, size: int, compressed: bool, dtype: DType) -> Iterator[bytes]:
     zstandard = require("zstandard", "orbax")
     try:
-        for block in zstandard.ZstdDecompressor().read_to_iter(value, _PIECE, _PIECE):
+        piece = BLOCK * dtype.size
+        stream = zstandard.ZstdDecompressor().stream_reader(value, _PIECE) if compressed else value
+        while block := stream.read(piece):
             if (size := size - len(block)) < 0:
                 break
             yield block
