@@ -223,7 +223,8 @@ def _plain(value: Any) -> str | None:
 
 
 def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
-    result = resuming.rest(checkpoint, entry, need)
+    kinds = (formats.named(component.checkpoint.format) for component in components(checkpoint))
+    result = resuming.rest(checkpoint, entry, need, required=all(k.weights_only or k.holds_files for k in kinds))
     for component in components(checkpoint):
         if component.checkpoint.rest:
             own = component.checkpoint.rest(need._replace(optimizer=""))

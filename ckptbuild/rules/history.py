@@ -107,10 +107,11 @@ class History:
                     rows.append({"step": None} | row)
             if rows and (gone := self._gone(rows, self._match(rows))):
                 fact = "is older than the lock says" if self.state.exists() else "is missing"
-                raise Error(
-                    f"{self.state} {fact}, and {gone} is gone, so the sum cannot be made again",
-                    "restore the newest copy of that file, or pass -B to go on without what it lacks",
-                )
+                remedy = "restore the newest copy of that file, or pass -B to go on without what it lacks"
+                former = self.context.workspace.entry(record["output"]).plus(".state")
+                if former.exists() and not self.state.exists():
+                    remedy = f"rename {former} to it, or set 'output: {record['output']}'"
+                raise Error(f"{self.state} {fact}, and {gone} is gone, so the sum cannot be made again", remedy)
 
     def _records(self) -> Iterator[Record]:
         """Those of this sum: under this target's name, at this output, or both."""

@@ -246,6 +246,17 @@ def test_a_running_sum_alone_gives_the_same_bytes(project, run):
     assert contents(project / "build/mean") == before
 
 
+def test_a_sum_that_was_kept_as_safetensors_goes_on_under_the_folders_name(project, run):
+    expected = mean(project, 1, 2, 3)
+    averaged(project, "running: true, output: build/mean.safetensors")
+    shutil.rmtree(run / "step-1")
+    project.manifest("sources: {run: run}\naverages: {mean: {from: run, running: true}}")
+    assert "rename build/mean.safetensors.state to it" in project.failure()
+    (project / "build/mean.safetensors.state").rename(project / "build/mean.state")
+    project.build()
+    assert bits(gathered(project, project / "build/mean")["model"]) == bits(expected)
+
+
 def save_as_megatron(folder, value):
     extra = io.BytesIO()
     torch.save([value], extra)

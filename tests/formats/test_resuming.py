@@ -132,6 +132,7 @@ def test_an_average_that_could_not_be_resumed_is_an_error(project, run, change, 
     "command, fact",
     [
         ("average run --optimizer keep -o out.safetensors", "holds only weights"),
+        ("average steps --optimizer keep -o out", "it has no optimizer state"),
         ("average full.pt --optimizer keep -o out.npz", "holds only weights"),
         ("average bare.pt --optimizer average -o out.pt", "no optimizer tensors"),
         ("export bare.pt --optimizer keep -o out.pt", "no optimizer state"),
@@ -143,6 +144,8 @@ def test_an_average_that_could_not_be_resumed_is_an_error(project, run, change, 
 )
 def test_a_key_that_the_format_cannot_honour_is_an_error(project, command, fact):
     save_run(project, [1, 2])
+    for part in ("actor", "critic"):
+        save_run(project, [1, 2], f"steps/step-{{}}/{part}.safetensors")
     weights, slots = {"weight": torch.ones(2, 2)}, {"state": {0: {"exp_avg": torch.ones(2, 2)}}, "param_groups": []}
     torch.save(weights, project / "bare.pt")
     torch.save({"model": weights, "optimizer": slots}, project / "full.pt")

@@ -80,10 +80,10 @@ def confine(*, may_look):
             raise Escaped(path)
         return stamp(path) if inside(path) else None
 
-    def write(self, paths, cut):
+    def write(self, paths, cut, **options):
         if not all(map(inside, paths)):
             raise Escaped(paths)
-        create(self, paths, cut)
+        create(self, paths, cut, **options)
 
     entries._LOCAL.stamp, sink.Sink.__init__ = look, write
     entries.is_url = lambda path: False  # so no input reaches the network
