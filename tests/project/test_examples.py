@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import re
 import runpy
 import shutil
@@ -13,6 +14,7 @@ import pytest
 import tensorflow as tf
 import torch
 from node import HAS_TFJS, NODE_PATH, load_in_node, predict_in_node
+from safetensors.torch import load_file
 from tensorflow_models import contents, mean, same
 
 ROOT = Path(__file__).parents[2]
@@ -134,3 +136,19 @@ def test_the_manifests_in_the_manual_are_valid(project):
     for text in manifests:
         project.manifest(text)
         assert "never built" in project.run("status", "--lock-only", "--json").out
+
+
+def test_batchnorm_statistics_are_those_of_the_averaged_weights(project, trained, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    script = trained("batchnorm")
+    build(project)
+    model, averaged = script["create_model"](), torch.load(project / "build/swa.pt")
+    model.load_state_dict(load_file(project / "build/weights.safetensors"))
+    assert all(torch.equal(value, averaged[name]) for name, value in model.named_parameters())
+    batches = model[0](script["data"]).detach().reshape(8, 32, -1)
+    torch.testing.assert_close(model[1].running_mean, batches.mean((0, 1)))
+    torch.testing.assert_close(model[1].running_var, batches.var(1).mean(0))
+    assert not torch.allclose(model[1].running_var, averaged["1.running_var"], rtol=0.01)
+
+    project.write("model.py", (project / "model.py").read_text() + "# edited\n")
+    assert project.states() == {"swa": "fresh", "calibrated": "built", "weights": "fresh"}
