@@ -33,7 +33,15 @@ class InChild(Options):
     python: str = option("The interpreter that has the framework. Default: ckptbuild's own.", "", in_recipe=False)
 
 
-class Flattening(Weights, InChild):
+class TrainersEma(Options):
+    ema_weights: bool = option(
+        "Take the trainer's own EMA copy of each weight, under the weight's name. What has no copy is kept.",
+        False,
+        reads=15,
+    )
+
+
+class Flattening(Weights, TrainersEma, InChild):
     """Keys of each export that ckptbuild writes itself."""
 
     include: Texts = option("Regexes: keep only the tensors whose names match one.", (), reads=2, format="regex")
@@ -67,7 +75,10 @@ class Sharding(Options):
 
 
 class Code(Protocol):
-    """A format's module. One that is only read has no `layout`, and one that is only written needs nothing else."""
+    """A format's module. One that is only read has no `layout`, and one that is only written needs nothing else.
+
+    One that ties EMA copies to weights by other means than names gives their keys with `ema_copies(checkpoint)`.
+    """
 
     def recognise(self, entry: Entry, head: bytes) -> bool:
         """By content, cheaply, and also when the rest is missing. `head` is the start of a file, or empty."""
@@ -104,6 +115,7 @@ class Converter(NamedTuple):
     called: str = ""  # that format, for the user. With none, ckptbuild first exports any checkpoint to it.
     packages: tuple[str, ...] = ()  # whose versions are inputs: the converter, and the runtime that checks it
     most_in_a_file: int = 0  # weights beyond this many values make the default output a folder
+    also_from: tuple[str, ...] = ()  # other formats that its script reads, and in which it finds any EMA copies
 
 
 class Format(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from ckptbuild.formats.description import FUNCTION, Converter, Flattening, Format, InChild, Sharding
+from ckptbuild.formats.description import FUNCTION, Converter, Flattening, Format, InChild, Sharding, TrainersEma
 from ckptbuild.options import Options, Texts, option
 
 
@@ -19,16 +19,18 @@ class TfjsOptions(Sharding):
     quantize: Literal["uint8", "uint16", "float16"] | None = option("How floating weights are stored.")
 
 
-class SavedModelOptions(InChild):
+class SavedModelOptions(TrainersEma, InChild):
     model: str = option(
-        "The function that builds the model, as pkg.mod:fn or file.py:fn.", required=True, pattern=FUNCTION
+        "The function that builds the model, as pkg.mod:fn or file.py:fn. A .keras file needs none.",
+        "",
+        pattern=FUNCTION,
     )
     gin: Texts = option("Gin files to parse first.", (), is_input=True)
     bindings: Texts = option("Gin bindings, applied after the files.", ())
     root: str = option("The model's name in the training checkpoint.", "model")
 
 
-class OnnxOptions(InChild):
+class OnnxOptions(TrainersEma, InChild):
     model: str = option(
         "The function that returns the module and a tuple of example inputs, as pkg.mod:fn or file.py:fn.",
         required=True,
@@ -79,9 +81,13 @@ FORMATS = [
         "saved_model",
         "savedmodel",
         export=(SavedModelOptions,),
-        about="a SavedModel, from your model's code",
+        about="a SavedModel, from your model's code or a `.keras` file",
         converter=Converter(
-            "saved_model", "tf_checkpoint", "TensorFlow checkpoint", ("tensorflow", "keras", "tf_keras")
+            "saved_model",
+            "tf_checkpoint",
+            "TensorFlow checkpoint or Keras file",
+            ("tensorflow", "keras", "tf_keras"),
+            also_from=("keras",),
         ),
     ),
     Format(

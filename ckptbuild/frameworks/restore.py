@@ -84,9 +84,10 @@ def _some(names: Iterable[str]) -> str:
 
 
 class StoredModel:
-    """The part of a checkpoint that lies under `root`."""
+    """The part of a checkpoint that lies under `root`. `copies` has the key of each EMA copy to take."""
 
-    def __init__(self, prefix: str, label: str, root: str) -> None:
+    def __init__(self, prefix: str, label: str, root: str, copies: Mapping[str, str] | None = None) -> None:
+        self.copies = copies or {}
         self.prefix, self.label, self.edges = prefix, label, re.findall(r"[^./]+", root)
         self.reader = tf.train.load_checkpoint(prefix)
         if not self.reader.has_tensor(_GRAPH):
@@ -150,6 +151,11 @@ class StoredModel:
                 raise Failure(
                     f"{self.label}: '{path}' is not restored, as the model ties weights that differ; {_CHECK}"
                 )
+        averaged = [(variable, self.copies[key]) for _, variable, key in pairs if key in self.copies]
+        if self.copies and not averaged:
+            raise Failure(f"{self.label}: its EMA copies are of other weights than the model's; remove 'ema_weights'")
+        for variable, key in averaged:
+            variable.assign(self.reader.get_tensor(key))
 
     def _pair(self, model: Any, stored: Mapping[int, str], matched: Mapping[int, Any]) -> list[tuple[str, Any, str]]:
         """The path, the variable and the key of each weight. Neither side may have one left over."""

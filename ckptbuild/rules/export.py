@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ckptbuild import formats
+from ckptbuild import formats, progress
 from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import Converter, Flattening, Format, Sharding
@@ -78,6 +78,11 @@ class Export(Streaming):
         summary += "" if member.origin else f" of {self.describe([member])}"
 
         def action(staged: str) -> Result:
+            if self.flattening.ema_weights and member.origin:
+                from ckptbuild.rules.averaged_ema import check_averaged
+
+                unnamed = converter and member.save.facts().format in converter.also_from
+                check_averaged(context, member, self.keys(member), in_optimizer=bool(unnamed))
             if converter and not converter.called:
                 exported = os.path.join(f"{staged}.input", "model")  # in staging, so it goes whatever happens
                 os.mkdir(os.path.dirname(exported))
@@ -87,7 +92,7 @@ class Export(Streaming):
                 self.work(context, [member], self.format).check_weights(member.save.open())
                 item.measured(context.memo)  # which also checks the stored checksums
                 self._check_source(converter, member)
-                return self._convert(context, converter, member.entry, staged)
+                return self._convert(context, converter, member.entry, staged, **self._contents(converter, member))
             variables, found = self._variables(context, every[0], staged)
             details = self.run(context, every, self.work(context, every, self.format, variables), staged)
             return Result({**found.details, **details}, discovered=found.discovered)
@@ -144,13 +149,27 @@ class Export(Streaming):
         return formats.variable_names(meta, self.flattening.variables or "model") if meta else None, result
 
     def _check_source(self, converter: Converter, member: Member) -> None:
-        if member.save.facts().format != converter.made_from or is_url(member.entry.path):
+        if member.save.facts().format not in (converter.made_from, *converter.also_from) or is_url(member.entry.path):
             raise Error(
                 f"the format {self.format.name} is made from a local {converter.called}, which {member.entry} is not",
                 "change 'from'",
             )
 
-    def _convert(self, context: Context, converter: Converter, source: Entry, staged: str) -> Result:
+    def _contents(self, converter: Converter, member: Member) -> dict[str, Any]:
+        """What a script that reads several formats is told of its input."""
+        from ckptbuild.formats import ema
+
+        if not converter.also_from:
+            return {}
+        checkpoint, copies = member.save.open(), dict[str, str]()
+        if self.flattening.ema_weights and checkpoint.format == converter.made_from:
+            _, copies, notices = ema.take(checkpoint)
+            for text in notices:
+                progress.notice(text)
+        shapes = [item.tensor.shape for item in checkpoint.weights().values()]
+        return {"format": checkpoint.format, "shapes": shapes, "copies": copies}
+
+    def _convert(self, context: Context, converter: Converter, source: Entry, staged: str, **more: Any) -> Result:
         from ckptbuild.rules import children
 
         typed = {
@@ -160,4 +179,4 @@ class Export(Streaming):
         }
         paths = {key: [file.spelled for file in self._named(context, key)] for key in self._input_keys()}
         request = {"input": source.path, "label": source.label, "output": staged, "target": self.name}
-        return children.framework(context, converter.script, Options(typed | paths), **request)
+        return children.framework(context, converter.script, Options(typed | paths), **request, **more)

@@ -6,11 +6,11 @@ no working model. The factors of adapters are held to more, since the product of
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptbuild import progress
 from ckptbuild.errors import Error
@@ -81,6 +81,27 @@ def are_equal(first: Checkpoint, second: Checkpoint) -> bool | None:
     shared = {name: [own, theirs[name]] for name, own in ours.items() if name in theirs}
     (likeness,) = _compare({name: pair for name, pair in shared.items() if pair[0].shape == pair[1].shape}, [(0, 1)])
     return not likeness.correlations if likeness.correlations or likeness.frozen else None
+
+
+def misplaced(copies: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> tuple[str, str] | None:
+    """A copy of a matrix that is clearly more like another of the same shape, and that other."""
+    import numpy as np
+
+    from ckptbuild.tensors.arrays import values
+
+    def directions(tensors: Iterable[Tensor]) -> Any:
+        rows = np.stack([values(*_sample(tensor)).astype("float64") for tensor in tensors])
+        return np.nan_to_num(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+
+    for shape in dict.fromkeys(tensor.shape for tensor in copies.values() if _is_matrix(tensor)):
+        peers = [name for name, tensor in weights.items() if tensor.shape == shape and _is_matrix(tensor)]
+        if len(peers) > 1 and (own := [name for name in peers if name in copies]):
+            with np.errstate(all="ignore"):
+                cosines = directions(copies[name] for name in own) @ directions(weights[name] for name in peers).T
+            for name, row in zip(own, cosines, strict=True):
+                if row.max() > row[peers.index(name)] + 2 * RELATED:
+                    return name, peers[row.argmax()]
+    return None
 
 
 def _is_matrix(tensor: Tensor) -> bool:

@@ -145,3 +145,13 @@ def test_the_default_output_of_a_large_model_is_a_folder(project):
     (project / "in.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     os.truncate(project / "in.safetensors", 8 + len(header) + (1 << 30))
     assert project.targets("status", code=None)["net"]["output"] == "build/net"
+
+
+def test_the_trainers_ema_is_what_runs(project):
+    declare(project)
+    trained = {"a.weight": (weight := WEIGHT + 0.1), "b.weight": weight}
+    torch.save({"model": trained, "ema": {"decay": 0.9, "shadow_params": [WEIGHT]}}, project / "in.pt")
+    project.manifest("exports: {net: {from: ./in.pt, format: onnx, model: 'net.py:build', ema_weights: true}}")
+    project.build()
+    (found,) = predict(project / "build/net.onnx", x := torch.ones(2, 32)).values()
+    np.testing.assert_allclose(found, x @ WEIGHT.T @ WEIGHT.T, rtol=1e-4, atol=1e-3)

@@ -240,8 +240,8 @@ def test_what_needs_no_tensorflow_to_refuse(project):
     np.savez(project / "weights.npz", w=X)
     declare(project, "model: 'line.py:create'", source="weights.npz")
     assert "made from a local TensorFlow checkpoint" in project.failure()
-    declare(project, "gin: model.gin")
-    assert "needs 'model'" in project.run("build", code=2).err
+    declare(project, "")
+    assert "needs 'model'" in project.failure()
 
 
 @pytest.mark.skipif(not Path("/bin/sh").exists(), reason="needs a shell")

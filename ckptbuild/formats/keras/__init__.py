@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.formats import translating, zips
-from ckptbuild.formats.keras import archive, hdf5, roles, shards
+from ckptbuild.formats.keras import archive, ema, hdf5, roles, shards
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
@@ -65,6 +65,12 @@ def read(entry: Entry) -> Checkpoint:
         files=files,
         suffix=suffix,
     )
+
+
+def ema_copies(checkpoint: Checkpoint) -> dict[str, str]:
+    """Those of a `.h5` file are known by their names."""
+    nodes, _, config = checkpoint.native
+    return {} if checkpoint.suffix == ".h5" else ema.copies(checkpoint, nodes, config)
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:

@@ -112,6 +112,12 @@ def structural_keys(checkpoint: Checkpoint, chosen: Collection[str] | None = Non
     return roles.structural(checkpoint.items, checkpoint.native.graph, checkpoint.items if chosen is None else chosen)
 
 
+def ema_copies(checkpoint: Checkpoint) -> dict[str, str]:
+    graph = checkpoint.native.graph
+    pairs = graph.averages() if graph else {}
+    return {key: copy for key, copy in pairs.items() if key in checkpoint.items and copy in checkpoint.items}
+
+
 def also_read(checkpoint: Checkpoint, chosen: Collection[str]) -> list[str]:
     return structural_keys(checkpoint, chosen) or []
 

@@ -26,6 +26,7 @@ _OPTIMIZERS = [
     {"accumulated_momentum"},
 ]
 _TRAINED = "_trainable_variables"  # a Keras 3 optimizer's list of the model's own weights
+_AVERAGES = "_model_variables_moving_average"
 
 
 def owner_of(key: str) -> str:
@@ -96,6 +97,17 @@ class Graph:
 
     def node_of(self, key: str) -> int | None:
         return self.owners.get(owner_of(key))
+
+    def averages(self) -> dict[str, str]:
+        """The key of each variable's EMA copy, by its own. A Keras 3 optimizer lists both in one order."""
+        pairs = {}
+        for edges in (self.nodes[index].children for index in sorted(self.optimizers)):
+            if _TRAINED in edges and _AVERAGES in edges:
+                trained, averages = (self.nodes[edges[name]].children for name in (_TRAINED, _AVERAGES))
+                for place in (place for place in trained if place in averages):
+                    variable, copy = self.nodes[trained[place]], self.nodes[averages[place]]
+                    pairs[variable.attributes[0][0]] = copy.attributes[0][0]
+        return pairs
 
     def pruned(self, keys: Collection[str]) -> bytes:
         """The graph of a checkpoint that has only these keys. A restore fails on any other key that it names."""

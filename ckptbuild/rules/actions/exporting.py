@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckptbuild import formats, progress
 from ckptbuild.errors import Error, listing
-from ckptbuild.formats import parts
+from ckptbuild.formats import ema, parts
 from ckptbuild.formats.description import Flattening, Format
 from ckptbuild.formats.huggingface import configs
 from ckptbuild.rules.actions.work import Work
@@ -24,6 +24,7 @@ class Exporting(Work):
     variables: Sequence[str] | None = None  # of a TF1 graph, where they decide what is kept
 
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
+        checkpoint = ema.take(checkpoint, keys).checkpoint if self.options.ema_weights else checkpoint
         # Which variables a graph lists may take TensorFlow to find out, so then all are counted.
         by_graph = self.options.variables or self.options.meta or self.options.graph
         chosen = checkpoint.items if by_graph else self._chosen(checkpoint.label, self._offered(checkpoint, keys))
@@ -115,6 +116,11 @@ class Exporting(Work):
         return bases.rebased(base, full, DTYPES[self.options.dtype] if self.options.dtype else None)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
+        if self.options.ema_weights:
+            taken = ema.take(checkpoints[-1], self.keys[-1])
+            checkpoints = [*checkpoints[:-1], taken.checkpoint]
+            for text in taken.notices:
+                progress.notice(text)
         checkpoint = self._rebased(*checkpoints) if self.based else checkpoints[0]
         keys = self.keys[0] if not self.based or names.groups(checkpoint) != [""] else []  # a bare base has no key
         options, offered = self.options, self._offered(checkpoint, keys)
