@@ -9,6 +9,7 @@ import sys
 import torch
 from huggingface_hub import save_torch_state_dict
 from peers.frameworks import save
+from ranks import save_run
 from rows import SUFFIXES
 
 
@@ -55,6 +56,9 @@ if kind == "llama":
     save_llamas(folder, LLAMAS[model], getattr(torch, dtype), int(count))
     sys.exit()
 state = {name: torch.randn(shape).mul_(0.02).to(getattr(torch, dtype)) for name, shape in MODELS[model].items()}
+if kind in ("zero3", "dtensor"):
+    save_run(kind, state, [f"{folder}/step-{step:04}" for step in range(1, int(count) + 1)])
+    sys.exit()
 for step in range(1, int(count) + 1):
     for tensor in state.values():
         tensor.add_(torch.randn(tensor.shape[-1]), alpha=0.002)

@@ -228,6 +228,21 @@ def fold(data):
     return Row("fold of rank 16", data, ours, [Entrant("torch addmm loop", command, {}, 3)])
 
 
+def sharded():
+    for kind, writer in {
+        "zero3": "safetensors",
+        "dtensor": "safetensors",
+        "msgpack": "msgpack",
+        "h5_shards": "h5",
+    }.items():
+        data = Data("124M", "float32", kind, 3)
+        yield Row("mean", data, averaging(), [framework(data, writer, data.paths)])
+        if kind == "zero3":
+            script = ["run/zero_to_fp32.py", "run", "out", "--safe_serialization", "--tag", Path(data.paths[-1]).name]
+            peer = Entrant("zero_to_fp32.py", ["env", "DS_ACCELERATOR=cpu", sys.executable, *script], {}, 5)
+            yield export(data, "safetensors", format="safetensors")._replace(peers=[peer])
+
+
 def on_a_gpu(data):
     cpu = averaging()._replace(name="ckptbuild on the CPU")
     peers = [cpu, torch_loop(data, goal=None, device="cuda"), torch_loop(data, goal=None)]
@@ -282,6 +297,7 @@ def rows(gpu):
     for model in ("135M", "360M"):
         yield from merges(Data(model, "bfloat16", "llama", 4))
     yield from (fold(Data(model, "bfloat16", "lora", 1)) for model in ("360M", "1.1B"))
+    yield from sharded()
     yield running(Data("124M", "float32", "pt", 21))
     yield many_targets(Data("tiny", "float32", "safetensors", 1))
     yield many_checkpoints(Data("tiny", "float32", "safetensors", 2000))

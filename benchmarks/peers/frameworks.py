@@ -61,6 +61,25 @@ def load(kind, path):
             with tempfile.TemporaryDirectory() as folder, tarfile.open(path) as archive:
                 archive.extractall(folder, filter="data")
                 return torch.load(f"{folder}/model_weights.ckpt", weights_only=True)
+        case "zero3":
+            import runpy
+
+            run, tag = os.path.split(path)
+            return runpy.run_path(f"{run}/zero_to_fp32.py")["get_fp32_state_dict_from_zero_checkpoint"](run, tag)
+        case "dtensor":
+            import torch
+            import torch.distributed.tensor
+
+            ranks = [torch.load(f"{path}/{name}", mmap=True, weights_only=False) for name in sorted(os.listdir(path))]
+            return {name: torch.cat([rank[name]._local_tensor for rank in ranks]) for name in ranks[0]}
+        case "msgpack":
+            from flax import serialization
+
+            with open(path, "rb") as file:
+                return serialization.msgpack_restore(file.read())
+        case "h5_shards":
+            shards = sorted(name for name in os.listdir(path) if name.endswith(".h5"))
+            return {k: v for name in shards for k, v in load("h5", f"{path}/{name}").items()}
         case "tfjs":
             import json
 
@@ -125,6 +144,19 @@ def save(kind, state, path):
                 with open(f"{folder}/model_config.yaml", "w") as file:
                     file.write("{}")
                 archive.add(folder, arcname=".")
+        case "msgpack":
+            from flax import serialization
+
+            with open(path, "wb") as file:
+                file.write(serialization.msgpack_serialize(state, in_place=True))
+        case "h5_shards":
+            from keras.src.saving.saving_lib import ShardedH5IOStore
+
+            os.mkdir(path)
+            store = ShardedH5IOStore(f"{path}/model.weights.json", max_shard_size=0.2, mode="w")
+            for name, array in state.items():
+                store.make(f"layers/{name}")["0"] = array
+            store.close()
         case "tfjs":
             os.mkdir(path)
             group = [{"name": name, "data": array} for name, array in state.items()]
@@ -139,6 +171,7 @@ def tensorflowjs(module):
 
 
 if __name__ == "__main__":
+    os.environ["DS_ACCELERATOR"] = "cpu"
     reader, writer, output, first, *rest = sys.argv[1:]
     total = load(reader, first)
     if rest:

@@ -296,6 +296,13 @@ def test_no_rank_of_dtensors_may_be_missing_or_pass_alone(project, take):
         (project / "away.pt").rename(file)
 
 
+def test_a_save_with_only_its_optimizer_is_not_passed_over(project, take):
+    take("verl")
+    for file in project.root.glob("run/global_step_10/actor/model_*"):
+        file.unlink()
+    assert "ranks 0, 1, 2 of 3" in refusal(project, "run", "average")
+
+
 def test_one_rank_does_not_stand_in_for_another(project, take):
     take("placed")
     shutil.copy(project / "run/model_world_size_3_rank_0.pt", project / "run/model_world_size_3_rank_1.pt")

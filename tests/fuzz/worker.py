@@ -33,6 +33,7 @@ WATCHED = {
         "tensorboard": "tensorboard|wire",
         "manifest": "manifest|rules.\\w+$",
     },
+    **{"flax": "flax|joined", "zero": "deepspeed|joined|shards", "dtensor": "dtensor|joined|pieces"},
     **{"lock": "lock|job|staleness|running", "cache": "cache|job|staleness", "state": "actions.sums|running"},
 }
 
@@ -57,11 +58,11 @@ def lower_limits():
 def ignore_checksums():
     """A fuzzer cannot compute them, so they would hide all that lies behind."""
     from ckptbuild.formats.tensorflow import table
-    from ckptbuild.tensors.sources import FileTensor, Hashed
+    from ckptbuild.tensors.sources import FileTensor
 
     masked = table.masked
     table.masked = lambda checksum: Accepted(masked(checksum))
-    FileTensor.finish = Hashed.finish
+    FileTensor.verify = lambda self, checksum: None
     zipfile.ZipExtFile._update_crc = lambda self, data: None
 
 
