@@ -6,7 +6,7 @@ from ckptbuild.errors import Error, UsageError
 from ckptbuild.version import __version__
 
 if TYPE_CHECKING:
-    from ckptbuild.api.builds import BuildFailed, average, build, export, status
+    from ckptbuild.api.builds import BuildFailed, average, build, export, pull, status
     from ckptbuild.api.checkpoints import CheckpointFile, TensorInfo, open_checkpoint
     from ckptbuild.engine.outcome import Outcome
 
@@ -22,6 +22,7 @@ __all__ = [
     "build",
     "export",
     "open_checkpoint",
+    "pull",
     "status",
 ]
 

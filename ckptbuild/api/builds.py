@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from ckptbuild.engine import build as engine
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.engine.schedule import Failures
 from ckptbuild.engine.target import Settings
-from ckptbuild.errors import Error
+from ckptbuild.errors import Error, UsageError
 from ckptbuild.manifest import load
 from ckptbuild.manifest.load import Manifest
 from ckptbuild.storage.entries import Entry, resolve
@@ -60,6 +60,14 @@ def run(
     return outcomes
 
 
+def restore(manifest: Manifest, names: Sequence[str], settings: Settings, listener: Listener) -> list[Outcome]:
+    from ckptbuild.engine.pull import pull
+
+    if not (cache := cache_location(settings.cache)):
+        raise UsageError("no cache is named", "pass --cache DIR, or set CKPTBUILD_CACHE")
+    return pull(manifest, manifest.select(names) if names else [], replace(settings, cache=cache), listener)
+
+
 def _usable(manifest: Manifest, outcomes: list[Outcome]) -> dict[str, Outcome]:
     """By name, and with paths that a program can open."""
 
@@ -72,8 +80,10 @@ def _usable(manifest: Manifest, outcomes: list[Outcome]) -> dict[str, Outcome]:
     return {outcome.name: outcome for outcome in outcomes}
 
 
-def _checked(manifest: Manifest, names: Sequence[str], settings: Settings) -> dict[str, Outcome]:
-    outcomes = _usable(manifest, run(manifest, names, settings, Listener()))
+def _checked(
+    manifest: Manifest, names: Sequence[str], settings: Settings, act: Callable[..., list[Outcome]] = run
+) -> dict[str, Outcome]:
+    outcomes = _usable(manifest, act(manifest, names, settings, Listener()))
     if cause := next((outcome.cause for outcome in outcomes.values() if outcome.cause), None):
         raise BuildFailed(outcomes) from cause
     return outcomes
@@ -94,6 +104,18 @@ def build(
     """Build the stale ones among the targets, or among all. Raises `BuildFailed` if one fails."""
     settings = Settings(False, force, keep_going, overwrite, jobs, device, cache_location(cache), scheduler)
     return _checked(load.load(os.fspath(manifest), _plain(variables or {})), targets, settings)
+
+
+def pull(
+    *targets: str,
+    manifest: PathLike = load.DEFAULT,
+    variables: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    cache: PathLike | None = None,
+) -> dict[str, Outcome]:
+    """Restore the outputs that the lock names from the cache. Raises `BuildFailed` if one is not there."""
+    settings = Settings(overwrite=overwrite, cache=cache_location(cache))
+    return _checked(load.load(os.fspath(manifest), _plain(variables or {})), targets, settings, restore)
 
 
 def status(

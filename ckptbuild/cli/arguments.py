@@ -75,9 +75,10 @@ _SUMMARY = _argument("--summary", metavar="FILE", help="append a Markdown summar
 _DRY_RUN = _switch("-n", "--dry-run", help="say what would be done, and change nothing")
 _KEEP_GOING = _switch("-k", "--keep-going", help="build what does not depend on a failure")
 _CACHE = _argument("--cache", metavar="DIR", help="a shared cache, in a folder or at a URL (or CKPTBUILD_CACHE)")
+_OVERWRITE = _switch("--overwrite", help="replace files that ckptbuild did not write")
 _BUILDING = [
     _switch("-B", "--force", help="hash and build again, whatever is recorded"),
-    _switch("--overwrite", help="replace files that ckptbuild did not write"),
+    _OVERWRITE,
     _argument("--scheduler", metavar="ADDRESS", help="run averages and exports on this Dask cluster"),
     _CACHE,
 ]
@@ -87,7 +88,7 @@ _GRAPH_BUILDING = [
     *_BUILDING,
 ]
 _CHECK = _switch("--check", help="exit with 3 if anything is stale")
-_LOCK_ONLY = _switch("--lock-only", help="compare only the recipes with the lock")
+_LOCK_ONLY = _switch("--lock-only", help="compare the lock with the recipes, and only the inputs that are here")
 _POLL = _switch("--poll", help="use no file events, as on a network filesystem")
 _INTERVAL = _argument("--interval", metavar="SECONDS", type=_seconds, default=2.0, help="between looks (default: 2)")
 _PATH = _argument("path", metavar="PATH", help="a checkpoint, or a run")
@@ -115,6 +116,12 @@ COMMANDS = {
         "say what is stale and why",
         [_TARGETS, _CHECK, _LOCK_ONLY, _SUMMARY],
         ["status", "status --check --lock-only"],
+    ),
+    "pull": Subcommand(
+        "pull",
+        "restore the outputs that the lock names from the cache",
+        [_TARGETS, _CACHE, _OVERWRITE, _SUMMARY],
+        ["pull --cache s3://team/cache", "pull ship"],
     ),
     "watch": Subcommand(
         "watch",

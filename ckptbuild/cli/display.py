@@ -23,6 +23,10 @@ def line(outcome: Outcome, width: int = 0) -> str:
     if outcome.state in ("built", "restored"):
         cells += [size_text(outcome.size or 0), f"{outcome.seconds:.1f} s"]
         cells += measured(outcome)
+        if quantization := outcome.details.get("quantization"):
+            cells.append(f"worst error {quantization['worst_error']:.3g}")
+    if outcome.published:
+        cells.append(f"published to {outcome.published}")
     if outcome.reasons:
         cells.append(f"({listing(outcome.reasons, 3)})")
     return "  ".join(filter(None, cells))
@@ -74,7 +78,7 @@ class Display(Listener):
         self.notices(outcome)
         if outcome.error:
             self.say(f"{outcome.name}: {outcome.error}", sys.stderr)
-        elif not self.args.quiet and (outcome.state != "fresh" or self.fresh_too):
+        elif not self.args.quiet and (outcome.state != "fresh" or outcome.published or self.fresh_too):
             self.say(line(outcome, self.width), sys.stderr if self.args.json else sys.stdout)
         if outcome.scores and not self.args.quiet and (outcome.state != "fresh" or self.args.verbose):
             self.say(

@@ -6,7 +6,7 @@ from ckptbuild.engine import graph, staleness
 from ckptbuild.engine.job import Job
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.engine.schedule import Failures, Schedule
-from ckptbuild.engine.target import Settings
+from ckptbuild.engine.target import Context, Settings
 from ckptbuild.engine.workspace import Project, Workspace
 from ckptbuild.storage import entries
 
@@ -33,14 +33,20 @@ def build(
 
 
 def compare_with_lock(project: Project, wanted: Sequence[str]) -> list[Outcome]:
-    """Staleness by recipes alone, for a clone that has no checkpoints."""
-    workspace = Workspace(project)
+    """Staleness by recipes and by the inputs that are here, for a clone that has no checkpoints."""
+    workspace, settings = Workspace(project), Settings(dry_run=True)
     outcomes: dict[str, Outcome] = {}
-    for name in graph.ordered(project.targets, wanted):
-        job = Job(project.targets[name], workspace, Settings(dry_run=True))
+    for name in graph.ordered(project.targets, wanted or project.targets):
+        job = Job(project.targets[name], workspace, settings)
         outcome = outcomes[name] = job.outcome
-        outcome.reasons = staleness.of_recipe(job.target, job.record)
-        outcome.reasons += (f"{other} is stale" for other in job.target.after if outcomes[other].state == "stale")
-        if job.record and not outcome.reasons:
-            job.conclude(job.record, "fresh")
+        with job.attempt():
+            outcome.reasons = staleness.of_recipe(job.target, job.record)
+            outcome.reasons += (f"{other} is stale" for other in job.target.after if outcomes[other].state == "stale")
+            if job.record and not outcome.reasons:
+                outcome.reasons = job.target.changes(Context(workspace, settings, {}), job.record)
+            if job.record and not outcome.reasons:
+                job.conclude(job.record, "fresh")
+    for name, record in workspace.lock.targets.items() if not wanted else ():
+        if name not in project.targets and name.partition("@")[0] not in project.globbed:
+            outcomes[name] = Outcome(name, "stale", record["output"], ["it has left the manifest"])
     return list(outcomes.values())

@@ -20,7 +20,7 @@ from ckptbuild.engine import versions
 from ckptbuild.engine.lock import Record, check
 from ckptbuild.engine.publish import Sealed, seal
 from ckptbuild.engine.target import Input
-from ckptbuild.errors import Error
+from ckptbuild.errors import BadFile, Error
 from ckptbuild.storage import digests, durable, system, trees
 from ckptbuild.storage.entries import Entry, is_url, store_of
 from ckptbuild.storage.memo import Memo
@@ -89,6 +89,16 @@ class Cache:
                 os.utime(self._at("results", key).path)  # pruning goes by last use
         return result["record"], sealed
 
+    def restore_output(self, digest: str, staged: str) -> Sealed | None:
+        """Write the output that has a digest. A cache of release 0.1 has it only under the key of its inputs."""
+        for key in (_key_of(digest), *filter(_DIGEST.fullmatch, self._at("results").names())):
+            with suppress(ValueError, LookupError, TypeError, AttributeError, BadFile):
+                if self._result(key)["record"]["digest"] == digest and (hit := self.restore(key, staged)):
+                    if hit[1].digest == digest:
+                        return hit[1]
+                    durable.remove(staged)
+        return None
+
     def _unpack(self, result: dict[str, Any], staged: str) -> None:
         for name in result.get("folders", [] if "" in result["files"] else [""]):
             os.makedirs(_inside(staged, name), exist_ok=True)
@@ -99,7 +109,7 @@ class Cache:
         for name, text in result.get("links", {}).items():
             os.symlink(text, _inside(staged, name))
 
-    def keep(self, key: str, record: Record, sealed: Sealed, inputs: Sequence[Input] = ()) -> None:
+    def keep(self, key: str | None, record: Record, sealed: Sealed, inputs: Sequence[Input] = ()) -> None:
         """Store an output. A cache that cannot be written does not fail a build."""
         paths = {name: trees.path_of(sealed.path, name) for name in sealed.files}
         modes, umask = trees.modes(sealed.path), system.umask(os.path.dirname(sealed.path))
@@ -115,8 +125,8 @@ class Cache:
                 stored = self._at("files", digest)
                 if stored.stamp is None or stored.stamp.size != os.path.getsize(paths[name]):
                     self._upload(paths[name], stored, private)
-            results = {key: result}
-            if remote := versions.remote(inputs):  # as a result, so that it is pruned with the files
+            results = dict.fromkeys(filter(None, [_key_of(sealed.digest), key]), result)
+            if key and (remote := versions.remote(inputs)):  # as a result, so that it is pruned with the files
                 results[versions.key(remote)] = result | {"versions": versions.describe(remote)}
             for name, content in results.items():
                 with open(note := f"{sealed.path}.result", "w", encoding="utf-8") as file:
@@ -180,6 +190,11 @@ class Cache:
                 self.store.remove(path)
                 removed, freed = removed + 1, freed + stamp.size
         return Pruned(removed, freed, size)
+
+
+def _key_of(digest: str) -> str:
+    """Where `pull` finds an output, knowing only its digest."""
+    return digests.of_value(["output", digest])
 
 
 def _inside(staged: str, name: str) -> str:

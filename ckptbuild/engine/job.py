@@ -1,7 +1,8 @@
 """One target's way through a build: check it, and if it is stale, make it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild.engine import staleness
@@ -43,22 +44,35 @@ class Job:
         elif len(target.outputs) == 1:
             self.outcome.output = target.outputs[0].label
 
-    def check(self, outputs: Mapping[str, Entry]) -> None:
-        """Leave the outcome fresh, failed, or stale with a plan."""
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Around any work for this target, whose notices and failure go into the outcome."""
         try:
             with self.progress.active():
-                self._check(Context(self.workspace, self.settings, outputs))
-        except Missing as missing:
-            self.missing = missing.args[0]
-            self.outcome.reasons = [f"it needs {listing(self.missing, 3)}"]
+                yield
         except Exception as error:
             self.fail(error)
         self._take_notices()
 
+    def check(self, outputs: Mapping[str, Entry]) -> None:
+        """Leave the outcome fresh, failed, or stale: with a plan, or concluded and still to be published."""
+        with self.attempt():
+            try:
+                self._check(Context(self.workspace, self.settings, outputs))
+            except Missing as missing:
+                self.missing = missing.args[0]
+                self.outcome.reasons = [f"it needs {listing(self.missing, 3)}"]
+            if self.is_unpublished():
+                self.outcome.state, self.outcome.reasons = "stale", ["not published yet"]
+
+    def is_unpublished(self) -> bool:
+        url, record = self.target.publish, self.record
+        return bool(url and self.concluded and record and record.get("published") != digests.of_value(url))
+
     def _check(self, context: Context) -> None:
         target, workspace, record, outcome = self.target, self.workspace, self.record, self.outcome
         try:
-            plan = self.plan = target.plan(context)
+            plan = self.plan = target.completed(context, target.plan(context))
         except TooFew as error:
             if not (keep := self.retention.without_inputs(target, error)):
                 raise
@@ -115,13 +129,22 @@ class Job:
 
     def make(self, *, sum_only: bool = False) -> None:
         """Leave the outcome built, restored, failed or after all fresh. `sum_only` leaves the output as it is."""
-        try:
-            with self.progress.active():
+        with self.attempt():
+            if self.concluded:
+                self.outcome.state, self.outcome.reasons = "fresh", []
+            else:
                 self._make(sum_only)
-        except Exception as error:
-            self.fail(error)
-        self._take_notices()
+            if self.is_unpublished() and not self.outcome.cause:
+                self._upload()
         self.outcome.seconds = round(time.monotonic() - self.began, 3)
+
+    def _upload(self) -> None:
+        from ckptbuild.engine.upload import upload
+
+        assert self.record is not None
+        place = upload(self.workspace, self.target, self.record, overwrite=self.settings.overwrite)
+        self.record = self.record | {"published": digests.of_value(self.target.publish)}
+        self.outcome.published = place.label
 
     def _make(self, sum_only: bool) -> None:
         from ckptbuild.engine import publish
@@ -129,15 +152,13 @@ class Job:
 
         plan, workspace = self.plan, self.workspace
         assert plan is not None
-        cache = (
-            Cache(self.settings.cache) if self.settings.cache and plan.cacheable and not self.target.transient else None
-        )
+        cache = Cache(self.settings.cache) if self.settings.cache and self.target.in_cache else None
         with publish.staging(workspace, plan.output.path) as staged:
-            hit = self._restore(cache, plan, staged) if cache and not self.settings.force else None
+            hit = self._restore(cache, plan, staged) if cache and plan.cacheable and not self.settings.force else None
             record, sealed, result = (*hit, Result()) if hit else self._act(plan, staged)
             self._verify(plan)
-            if cache and not hit:
-                cache.keep(self._cache_key(plan), record, sealed, plan.inputs)
+            if cache and not (hit or sum_only):
+                cache.keep(self._cache_key(plan) if plan.cacheable else None, record, sealed, plan.inputs)
             self.progress.advance(0)
             record = self._with_location(record)
             if sum_only:
@@ -242,6 +263,9 @@ class Job:
         verify(item.entry for item in (*plan.inputs, *plan.needs))
 
     def conclude(self, record: Record, state: State) -> None:
+        old = self.record  # the same bytes need no second upload
+        if old and "published" in old and old["digest"] == record["digest"] and not self.settings.force:
+            record = record | {"published": old["published"]}
         self.record, outcome = record, self.outcome
         outcome.state, self.concluded = state, True
         vars(outcome).update(self.target.table(record))

@@ -27,6 +27,7 @@ class Record(TypedDict):
     source_location: NotRequired[str]
     shell: NotRequired[str]
     outranks: NotRequired[str]  # the cache key of a later search that found nothing better
+    published: NotRequired[str]  # a digest of the URL that has a copy of these bytes
     notices: NotRequired[list[str]]
     needs: NotRequired[list[Row]]
     discovered: NotRequired[list[Row]]

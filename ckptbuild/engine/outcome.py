@@ -27,6 +27,7 @@ class Outcome:
         default_factory=list
     )  # an evaluation's: candidate, step and each score, best first
     ranked_by: dict[str, str] | None = None  # the metric and the mode of that order
+    published: str | None = None  # the URL that this build copied it to
     recalled: list[str] = field(default_factory=list, repr=False)  # the notices that an earlier build gave
     cause: Exception | None = field(default=None, repr=False, compare=False)
 

@@ -106,7 +106,7 @@ class Schedule:
             outcome.state, outcome.reasons = "skipped", [f"{other} was not built" for other in broken]
         elif self.stopping:
             self.skipped(job)
-        elif stale := [other.name for other in before if other.state == "stale"]:
+        elif stale := [other.name for other in before if other.state == "stale" and other.name not in self.outputs]:
             outcome.reasons = staleness.of_recipe(target, job.record) + [f"{other} is stale" for other in stale]
         else:
             job.check(self.outputs)
@@ -202,7 +202,13 @@ class Schedule:
         """A command may be reading the output, so that waits for the next round, which also reports any failure."""
         job = Job(self.targets[name], self.workspace, replace(self.settings, force=False))
         job.check(self.outputs)
-        if job.outcome.state == "stale" and job.plan and job.plan.reasons and not self.has_failed(job):
+        if (
+            not job.concluded
+            and job.outcome.state == "stale"
+            and job.plan
+            and job.plan.reasons
+            and not self.has_failed(job)
+        ):
             job.make(sum_only=True)
             self.remember_failure(job)
 
@@ -210,7 +216,7 @@ class Schedule:
         return job.target.name in self.failures and self.failures[job.target.name][0] == job.failure_key
 
     def remember_failure(self, job: Job) -> None:
-        if job.plan and job.outcome.error and not isinstance(job.outcome.cause, _PASSING):
+        if job.plan and job.outcome.error and not job.is_unpublished() and not isinstance(job.outcome.cause, _PASSING):
             self.failures[job.target.name] = job.failure_key, job.outcome.error
 
     def note(self, job: Job) -> None:

@@ -89,7 +89,7 @@ class Build:
     action: Callable[[str], Result]
     inputs: list[Input]  # oldest first
     needs: list[Input] = field(default_factory=list)
-    cacheable: bool = True
+    cacheable: bool = True  # whether the cache can tell its output from its inputs
     reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
     hidden: str = ""  # a digest of the values from the environment that a shell sees
     streams: bool = False  # whether the action costs little more than measuring the inputs, and measures them too
@@ -138,6 +138,8 @@ class Target(ABC):
     outputs: list[Entry]  # the paths that its output may have; a default's suffix depends on the inputs
     writes_one_checkpoint = False  # otherwise a folder that it writes may be a run
     transient = False  # whether its output exists only while something needs it
+    in_cache = True  # whether its output is put in the shared cache
+    publish = ""  # the URL that its output is copied to
     is_final = False  # whether it is never made again from other inputs
     scored: Collection[str] = ()  # the targets that it evaluates. It goes on without those that fail.
     accumulates = False  # whether it keeps a sum of its inputs, and so must see each before the trainer deletes it
@@ -148,6 +150,14 @@ class Target(ABC):
     @abstractmethod
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
         """Whether what is at `entry` is still the input that a row of its record describes."""
+
+    def completed(self, context: Context, plan: Build) -> Build:
+        """Its plan, with what any kind of target may add to one."""
+        return plan
+
+    def changes(self, context: Context, record: Record) -> list[str]:
+        """How the inputs that are here differ from its record."""
+        return []
 
     def score_now(self, context: Context, name: str, record: Record) -> bool:
         """Evaluate one of `scored` as soon as it is made. Returns whether its file is no longer needed for that."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -52,6 +52,7 @@ class Project:
     # The rule that made a record, given the values that its paths had. None for one that this release does not know.
     revive: Callable[[Record, Mapping[str, str]], Target | None] = lambda record, values: None
     variables: Mapping[str, str] = field(default_factory=dict)  # all that it takes from the environment
+    globbed: Collection[str] = ()  # the declarations whose targets depend on which runs are here
 
 
 class Workspace:
@@ -217,8 +218,11 @@ class Workspace:
         )
 
     def save(self) -> None:
-        for name in [name for name in self.lock.targets if name not in self.targets]:
-            self.lock.set(name, None)
+        # A clone with none of the runs has none of their targets, and must not drop them from the lock.
+        absent = {*self.project.globbed} - {name.partition("@")[0] for name in self.targets}
+        for name in self.lock.targets.keys() - self.targets.keys():
+            if name.partition("@")[0] not in absent:
+                self.lock.set(name, None)
         if self.lock.dirty:
             self.lock.forget(lambda output: not os.path.lexists(self.entry(output).path))
         self.lock.save()

@@ -12,10 +12,11 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, cast
 
 from ckptbuild import limits
-from ckptbuild.errors import BadFile, Error
+from ckptbuild.errors import BadFile, Error, Unfinished
 from ckptbuild.formats.description import HEAD, Completing, Format, Weights
 from ckptbuild.formats.registry import FORMATS as FORMATS
 from ckptbuild.options import Options
+from ckptbuild.storage.durable import UNFINISHED
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
@@ -92,6 +93,10 @@ def is_listed_shard(entry: Entry) -> bool:
 
 def read(entry: Entry) -> "Checkpoint":
     """Open a checkpoint of any format. A folder that no format recognises is taken for the parts of one."""
+    if entry.is_folder() and (entry / UNFINISHED).exists():
+        raise Unfinished(
+            entry, "it is still being published", "wait for that, or run the build that publishes it again"
+        )
     name = identify(entry) or ("parts" if entry.is_folder() else "unusable")
     with translating(entry):
         checkpoint = named(name).code.read(entry)

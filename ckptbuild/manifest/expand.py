@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ckptbuild import environment, limits
@@ -33,6 +33,7 @@ class Declared(NamedTuple):
 class Expansion(NamedTuple):
     declared: dict[str, Declared]
     groups: dict[str, list[str]]  # what each target's name stands for: itself, or all of its matrix
+    globbed: Collection[str] = ()  # the declarations whose matrix has a glob
 
 
 def expand(document: Document, root: str, overrides: Mapping[str, Any]) -> Expansion:
@@ -78,7 +79,10 @@ def expand(document: Document, root: str, overrides: Mapping[str, Any]) -> Expan
         result[full_name] = Declared(
             path, kind, environment.paired(options, masked) if real.environment else options, masked, real.environment
         )
-    return Expansion(result, groups)
+    globbed = [
+        name for section in top.keys() - {"vars"} for name, value in (top[section] or {}).items() if _has_glob(value)
+    ]
+    return Expansion(result, groups, globbed)
 
 
 def _check_names(document: Document, top: dict[str, Any]) -> None:
@@ -116,6 +120,11 @@ def _cases(
         # The name is also the default output's, so it may not lead to another folder.
         label = re.sub(r"[/\\\0]", "_", ",".join(map(_label, values)))
         yield f"{path[1]}@{label}", dict(zip(matrix, values, strict=True))
+
+
+def _has_glob(value: Any) -> bool:
+    matrix = value.get("matrix") if isinstance(value, dict) else None
+    return isinstance(matrix, dict) and any(isinstance(axis, dict) for axis in matrix.values())
 
 
 def _is_axis(axis: Any) -> bool:

@@ -92,7 +92,13 @@ def _manifest(
         expansion = sliding.expanded(Project(home, targets, revive), targets, expansion)
         targets = rules.make(document, home.root, expansion, protected)
     return Manifest(
-        home=home, targets=targets, revive=revive, variables=variables, groups=expansion.groups, receipt=receipt
+        home=home,
+        targets=targets,
+        revive=revive,
+        variables=variables,
+        globbed=expansion.globbed,
+        groups=expansion.groups,
+        receipt=receipt,
     )
 
 

@@ -47,7 +47,8 @@ def expanded(project: Project, rules: Mapping[str, Rule], expansion: Expansion) 
 
     declared = {w: new for name, one in expansion.declared.items() for w, new in windows.get(name, {name: one}).items()}
     groups = {window: [window] for own in windows.values() for window in own}
-    return Expansion(declared, groups | {name: list(members(names)) for name, names in expansion.groups.items()})
+    groups |= {name: list(members(names)) for name, names in expansion.groups.items()}
+    return expansion._replace(declared=declared, groups=groups)
 
 
 def _name(name: str, end: int) -> str:
@@ -64,7 +65,7 @@ def _terms(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 def _window(one: Declared, end: int, changes: Mapping[str, Any]) -> Declared:
     options, masked = ({**given, **changes, "sliding": {"end": end}} for given in (one.options, one.masked))
-    if "output" in options:
-        real, masked["output"] = (given["output"].replace(STEP, str(end)) for given in (options, masked))
-        options["output"] = environment.paired(real, masked["output"])
+    for key in options.keys() & {"output", "publish"}:
+        real, masked[key] = (given[key].replace(STEP, str(end)) for given in (options, masked))
+        options[key] = environment.paired(real, masked[key])
     return one._replace(options=options, masked=masked)

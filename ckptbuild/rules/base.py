@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
 from ckptbuild import environment
-from ckptbuild.engine.target import Context, Target
+from ckptbuild.engine.lock import Record
+from ckptbuild.engine.target import Build, Context, Target
 from ckptbuild.options import BadOption
 from ckptbuild.rules import candidates
 from ckptbuild.rules.options import TargetOptions, kinds
@@ -28,7 +29,9 @@ class Declaration(NamedTuple):
     names: Mapping[str, Source | list[str]]  # each name that it mentions: a source, or the targets that it stands for
 
 
-def listed(value: str | Sequence[str] | None) -> list[str]:
+def listed(value: str | Sequence[str] | Mapping[str, str] | None) -> list[str]:
+    if isinstance(value, Mapping):
+        return list(value.values())
     return [] if value is None else [value] if isinstance(value, str) else list(value)
 
 
@@ -58,15 +61,42 @@ class Rule(Target):
         places = [Entry.at(self.root, value).label for name, value in sorted(self.variables.items()) if name in used]
         self.source_location = digests.of_value(places) if places else ""
         if is_url(self.options.output):
+            raise BadOption("output", "an output is written locally", "copy it to a bucket with 'publish'")
+        self.publish = self.options.publish
+        if self.publish and not self.publish.startswith(("s3://", "gs://", "az://")):
             raise BadOption(
-                "output", "an output is written locally", "upload it with a command, or share it by --cache"
+                "publish",
+                "it takes a URL that starts with s3://, gs:// or az://",
+                "for any other place, write a command with 'cache: false'",
             )
+        if self.options.files:
+            self._check_files()
         self.check()
         suffixes = [""] if self.options.output else self.suffixes()
         self.outputs = [self.output(suffix) for suffix in suffixes]
 
     def check(self) -> None:
         """Raise `BadOption` for keys that do not go together."""
+
+    def _check_files(self) -> None:
+        for name in listed(self.options.files):
+            if is_url(name) or isinstance(self.names.get(name), Source):
+                raise BadOption("files", f"'{name}' is neither a local path nor a target", "fetch it with a command")
+        for name in self.options.files if isinstance(self.options.files, Mapping) else ():
+            if {"", ".", ".."} & set(name.split("/")):
+                raise BadOption("files", f"'{name}' is no name inside a folder", "write one such as docs/card.md")
+
+    def completed(self, context: Context, plan: Build) -> Build:
+        if not self.options.files:
+            return plan
+        from ckptbuild.rules.added_files import added
+
+        return added(self, context, plan)
+
+    def changes(self, context: Context, record: Record) -> list[str]:
+        from ckptbuild.rules.in_clone import changes
+
+        return list(changes(self, context, record))
 
     def suffixes(self) -> Sequence[str]:
         """Those that a default output may have."""

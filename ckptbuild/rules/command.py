@@ -122,6 +122,9 @@ class Command(Rule):
     kind = "command"
     options: CommandOptions
 
+    def check(self) -> None:
+        self.in_cache = self.options.cache
+
     def plan(self, context: Context) -> Build:
         command, output = Invocation(self, context, "run"), self.outputs[0]
 
@@ -133,17 +136,8 @@ class Command(Rule):
             command.forgive_links()
             return Result()
 
-        cacheable = self.options.cache
         return Build(
-            output,
-            "command",
-            action,
-            command.needs,
-            command.scripts,
-            cacheable,
-            [],
-            command.hidden(output),
-            names_count=True,
+            output, "command", action, command.needs, command.scripts, hidden=command.hidden(output), names_count=True
         )
 
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:

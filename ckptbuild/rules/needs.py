@@ -10,14 +10,18 @@ from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests, globs, trees
 from ckptbuild.storage.entries import Entry
 
-_NEVER_NEEDED = ("__pycache__", ".git")
+NEVER_NEEDED = ("__pycache__", ".git")
 
 
 def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[Input]:
     """What `needs` names, and then the further names or paths given."""
+    return inputs_named(rule, context, [*rule.options.needs, *names])
+
+
+def inputs_named(rule: Rule, context: Context, names: Sequence[str]) -> list[Input]:
     found: list[Input] = []
     earlier = [context.outputs[target].path for target in rule.after if target in context.outputs]
-    for name in dict.fromkeys([*rule.options.needs, *names]):
+    for name in dict.fromkeys(names):
         meaning = rule.names.get(name)
         if isinstance(meaning, Source):
             for member in rule.members(context, name, "listed"):
@@ -54,7 +58,7 @@ def files_at(context: Context, entry: Entry, earlier: Sequence[str] = (), **note
     """A file, or those of a folder or a prefix. Each is remembered by itself, and its name counts."""
     look = entry.afresh()
     if look.is_folder():
-        files = look.files(lambda inner: inner.name in _NEVER_NEEDED or _is_skipped(context, inner, earlier))
+        files = look.files(lambda inner: inner.name in NEVER_NEEDED or _is_skipped(context, inner, earlier))
     else:
         names = [look.name] if look.exists() else [n for n in look.parent.names() if n.startswith(f"{look.name}.")]
         files = {name: look.parent / name for name in names}

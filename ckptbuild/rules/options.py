@@ -34,6 +34,20 @@ class TargetOptions(Options):
         "The one file or folder to write. Default: build/<name>, plus the format's suffix.", "", minLength=1
     )
     needs: Texts = option("Further inputs: names of sources or targets, paths, or globs.", (), is_input=True)
+    files: Mapping[str, str] | Texts = option(
+        "Files or other targets' outputs to add to a folder output: a list, or a mapping from their names in it.",
+        (),
+        is_input=True,
+        type=["string", "array", "object"],
+        items={"type": "string", "minLength": 1},
+        additionalProperties={"type": "string", "minLength": 1},
+    )
+    publish: str = option(
+        "A URL in a bucket to copy the output to. One that ends in / takes a file under the file's own name.",
+        "",
+        in_recipe=False,
+        minLength=1,
+    )
     matrix: Mapping[str, Sequence[Any]] = option(
         "Lists of values. The target is built once for each combination, as name@value. "
         "{glob: PATTERN} stands for what its wildcards match.",

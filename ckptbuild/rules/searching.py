@@ -16,7 +16,7 @@ from ckptbuild.runs.select import Selection
 from ckptbuild.storage import digests, durable
 from ckptbuild.storage.entries import Entry, verify
 
-_NO_PART_OF_A_SCORE = {*Selection.fields, "from", "sources", "output", "mode"}
+_NO_PART_OF_A_SCORE = {*Selection.fields, "from", "sources", "output", "mode", "files"}
 
 
 class Searching(Average):
@@ -44,7 +44,7 @@ class Searching(Average):
         evaluator, memo = Evaluator(self, context, "evaluate"), context.memo
         needs, command = evaluator.needs, evaluator.command
         # The mean of one checkpoint is that checkpoint, unless a key changes it.
-        plain = not self.options.given.keys() - {*_NO_PART_OF_A_SCORE, "method", "evaluate", "needs", "keep"}
+        plain = not self.options.given.keys() - {*_NO_PART_OF_A_SCORE, "method", "evaluate", "needs", "keep", "publish"}
         recipe = sorted((key, value) for key, value in self.recipe.items() if key not in _NO_PART_OF_A_SCORE)
         terms = [
             self.rule,

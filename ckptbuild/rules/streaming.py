@@ -39,6 +39,9 @@ class Streaming(Rule):
         sliding = self.options.sliding
         self.end: int | None = sliding.given.get("end") if sliding else None  # the last step of a sliding window
         self.transient, self.is_final = not self.options.keep, self.end is not None and not self.after
+        self.in_cache = not self.transient
+        if self.transient and self.publish:
+            raise BadOption("publish", "an output that is not kept cannot be published", "remove 'keep'")
         if self.accumulates and (sliding or self.transient):
             raise BadOption("sliding" if sliding else "keep", "a running average is one output, which is always kept")
         if sliding and self.end is None and self.options.output and "${step}" not in self.options.output:

@@ -11,6 +11,7 @@ from ckptbuild import progress
 from ckptbuild.storage import system
 
 STAGING = ".ckptbuild-tmp-"
+UNFINISHED = "ckptbuild-unfinished"  # a file in a folder that is being copied to a bucket
 
 
 def make_folder(path: str) -> None:
