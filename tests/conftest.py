@@ -2,6 +2,7 @@ import ast
 import contextlib
 import importlib.util
 import io
+import itertools
 import json
 import os
 import signal
@@ -19,6 +20,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.pop("CKPTBUILD_CACHE", None)
+
+_buckets = itertools.count()
 
 
 def pytest_addoption(parser):
@@ -135,3 +138,48 @@ def page(browser):
     yield tab
     tab.close()
     assert not events
+
+
+@pytest.fixture(scope="module")
+def server():
+    from object_store import moto
+
+    with moto() as running:
+        yield running
+
+
+@pytest.fixture
+def proxy(server, monkeypatch, tmp_path):
+    """Every provider's endpoint is the proxy, and none has a setting of the user's."""
+    from object_store import KEY, SECRET, Proxy
+
+    from ckptbuild.storage import remote
+    from ckptbuild.storage.remote import buckets, faults
+
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(remote, "_stores", {})
+    monkeypatch.setattr(faults, "PAUSES", (0.01,) * len(faults.PAUSES))
+    monkeypatch.setitem(buckets.RETRY, "max_retries", 0)
+    with Proxy(server[0]) as proxy:
+        settings = {
+            **dict.fromkeys(
+                ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", "HF_ENDPOINT"), proxy.url
+            ),
+            **dict.fromkeys(("AWS_EC2_METADATA_DISABLED", "GOOGLE_SKIP_SIGNATURE", "AZURE_SKIP_SIGNATURE"), "true"),
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_CONFIG_FILE": tmp_path / "config",
+            "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "credentials",
+            "HF_HOME": tmp_path / "hf",
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(name, str(value))
+        yield proxy
+
+
+@pytest.fixture
+def bucket(server):
+    from object_store import Bucket
+
+    return Bucket(server[1], f"bucket{next(_buckets)}")

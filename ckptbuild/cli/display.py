@@ -23,8 +23,6 @@ def line(outcome: Outcome, width: int = 0) -> str:
     if outcome.state in ("built", "restored"):
         cells += [size_text(outcome.size or 0), f"{outcome.seconds:.1f} s"]
         cells += measured(outcome)
-        if quantization := outcome.details.get("quantization"):
-            cells.append(f"worst error {quantization['worst_error']:.3g}")
     if outcome.published:
         cells.append(f"published to {outcome.published}")
     if outcome.reasons:

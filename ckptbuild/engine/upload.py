@@ -18,7 +18,13 @@ from ckptbuild.storage import digests, durable, entries
 from ckptbuild.storage.entries import Entry, store_of
 
 RECEIPT, VERSION = ".ckptbuild-receipt", 1
-_OPENED_FIRST = ("config.json", "model.json", "saved_model.pb", "checkpoint")  # by how a name ends
+_OPENED_FIRST = (
+    "config.json",
+    "model.json",
+    "weights_manifest.json",
+    "saved_model.pb",
+    "checkpoint",
+)  # by how a name ends
 _OPENED_EARLY = (".json", ".index", ".metadata")
 
 
@@ -94,7 +100,7 @@ def _check_foreign(place: Entry, local: dict[str, Entry], foreign: set[str], ove
     """Others' files may stay beside ours, unless a loader could take them for the weights."""
     if not local:
         raise Error("its output holds no file, so there is nothing to publish", "remove 'publish'")
-    suffix = os.path.splitext(max(local, key=lambda name: _size(local[name])))[1]
+    suffix = os.path.splitext(max(local, key=lambda name: (not name.endswith(_OPENED_EARLY), _size(local[name]))))[1]
     if ("" in local and foreign - {""}) or ("" not in local and "" in foreign):
         raise Error(place, "only one of it and the output is a folder", "change 'publish'")
     rivals = sorted(name for name in foreign if name in local or (suffix and name.endswith(suffix) and "/" not in name))

@@ -16,7 +16,7 @@ class _Unread(NamedTuple):
 
 
 _END = 1 << 16
-LFS_POINTER = b"version https://git-lfs"
+_POINTER = b"version https://git-lfs"
 _MEMBER = rb"PK\x03\x04.{26}"  # then the name of a zip archive's first
 _PT2 = _MEMBER + rb"[^/]*/(data/(weights|constants|aotinductor|sample_inputs)/|models/\w+\.json|archive_format)"
 _ZERO = _MEMBER + rb"\w*zero_pp_rank_\d+_mp_rank_\d+_optim_states/"
@@ -34,7 +34,7 @@ NAME_FOLDER = "name the folder that holds every rank's files"
 
 # fmt: off
 _KINDS = (
-    _Unread("a Git LFS pointer, not the file itself", "fetch it with 'git lfs pull'", LFS_POINTER),
+    _Unread("a Git LFS pointer, not the file itself", "fetch it with 'git lfs pull'", _POINTER),
     _Unread("a torch.export (.pt2) archive", "save torch.export.load(path).state_dict with torch.save",
           _PT2 + b"|" + _MEMBER + rb"serialized_exported_program"),
     _Unread("one rank's shard of a DeepSpeed ZeRO checkpoint",
@@ -82,7 +82,7 @@ def is_pytorch_lookalike(head: bytes) -> bool:
 
 
 def is_pointer(entry: Entry) -> bool:
-    return entry.head(len(LFS_POINTER)) == _POINTER
+    return entry.head(len(_POINTER)) == _POINTER
 
 
 def _starting_as(head: bytes) -> list[_Unread]:
@@ -107,7 +107,7 @@ def read(entry: Entry) -> NoReturn:
     sample = b"\0".join((entry.name.encode(errors="replace"), start, file.read(file.size - size, size)))
     for kind in _starting_as(start[:HEAD]):
         if re.search(kind.mark, sample):
-            unread = "" if kind.start in (LFS_POINTER, _ZERO) else ", which ckptbuild does not read"
+            unread = "" if kind.start in (_POINTER, _ZERO) else ", which ckptbuild does not read"
             raise BadFile(entry, f"{kind.name}{unread}", kind.remedy)
     look = next(look for pattern, look in _LOOKS if re.match(pattern, start))
     raise BadFile(entry, f"not a checkpoint: {look}", "")

@@ -6,7 +6,7 @@ from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.target import Context
 from ckptbuild.engine.workspace import CONTENT
 from ckptbuild.errors import Error
-from ckptbuild.formats.unusable import LFS_POINTER
+from ckptbuild.formats.unusable import is_pointer
 from ckptbuild.rules.base import Rule
 from ckptbuild.rules.needs import files_at
 from ckptbuild.runs.find import stamp_of
@@ -54,4 +54,4 @@ def _is_here(entry: Entry) -> bool:
     if is_url(entry.path) or stamp_of(entry) is None:
         return False
     files = entry.files().values() if entry.is_folder() else [entry]
-    return not any(file.head(len(LFS_POINTER)) == LFS_POINTER for file in files)
+    return not any(map(is_pointer, files))

@@ -204,7 +204,9 @@ def test_a_long_summary_says_what_it_leaves_out(project):
 
 
 def test_the_workflows_pass_actionlint():
-    linted = subprocess.run([program("actionlint"), WORKFLOW, REPOSITORY / ".github/workflows/tests.yml"], check=False)
+    linted = subprocess.run(
+        [program("actionlint"), *WORKFLOW.parent.iterdir(), REPOSITORY / ".github/workflows/tests.yml"], check=False
+    )
     assert linted.returncode == 0
 
 

@@ -51,7 +51,9 @@ def states(project, *words, code=0):
 
 def test_pull_restores_every_output_and_a_build_goes_on(project, clone, cache):
     assert set(states(clone, "pull", *cache).values()) == {"restored"}
-    assert outputs(clone) == outputs(project) and content(clone / "ckptbuild.lock") == content(project / "ckptbuild.lock")
+    assert outputs(clone) == outputs(project) and content(clone / "ckptbuild.lock") == content(
+        project / "ckptbuild.lock"
+    )
     assert set(states(clone, "pull", *cache).values()) == set(clone.states().values()) == {"fresh"}
     clone.manifest(MANIFEST.replace("from: brief", "from: mean"))
     clone.write("card.md", "# A better card")
@@ -67,7 +69,9 @@ def test_pull_from_python(clone, cache):
 def test_pull_reads_a_cache_that_has_outputs_only_by_their_inputs(project, clone, cache):
     from ckptbuild.engine.cache import _key_of
 
-    (cache[1] / "v1/results" / _key_of(json.loads(content(clone / "ckptbuild.lock"))["targets"]["web"]["digest"])).unlink()
+    (
+        cache[1] / "v1/results" / _key_of(json.loads(content(clone / "ckptbuild.lock"))["targets"]["web"]["digest"])
+    ).unlink()
     clone.run("pull", "web", *cache)
     assert content(clone / "build/web") == content(project / "build/web")
 

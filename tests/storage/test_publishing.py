@@ -23,7 +23,9 @@ pytestmark = pytest.mark.usefixtures("proxy")
 def copy(bucket, prefix):
     """The objects at or below a key."""
     keys = [key for key in bucket.keys() if f"{key}/".startswith(f"{prefix}/")]  # noqa: SIM118
-    return {key[len(prefix) + 1 :]: bucket.client.get_object(Bucket=bucket.name, Key=key)["Body"].read() for key in keys}
+    return {
+        key[len(prefix) + 1 :]: bucket.client.get_object(Bucket=bucket.name, Key=key)["Body"].read() for key in keys
+    }
 
 
 def folder(project, bucket, size=24):
@@ -39,9 +41,8 @@ def test_one_clone_builds_and_another_checks_pulls_and_exports(project, bucket, 
 
     clone = Project(tmp_path / "clone")
     shutil.copy(project / "ckptbuild.lock", clone.root)
-    clone.manifest(
-        f"{manifest}exports: {{ship: {{from: average, format: safetensors, dtype: float16, publish: {bucket.url}/ship}}}}"
-    )
+    keys = f"from: average, format: safetensors, dtype: float16, publish: {bucket.url}/ship"
+    clone.manifest(f"{manifest}exports: {{ship: {{{keys}}}}}")
     steps = yaml.safe_load(WORKFLOW.read_text())["jobs"]["ship"]["steps"]
     script = "\n".join(step["run"] for step in steps if step.get("run", "").startswith("ckptbuild"))
     script = f'ckptbuild() {{ "{sys.executable}" -m ckptbuild "$@"; }}\n{script}'
@@ -72,13 +73,13 @@ def test_a_failed_upload_keeps_the_output_and_is_tried_again(project, bucket, pr
     save(project, 1)
     proxy.meddle = lambda request, forward: Reply(503) if request.method == "PUT" else forward()
     assert "503" in project.failure()
-    before = (project / "build/web/model.json").stat()
+    before = (project / "build/web/weights_manifest.json").stat()
     assert project.targets("status", "--check", code=3)["web"]["reasons"] == ["not published yet"]
     proxy.meddle = None
     shutil.rmtree(project / "run")
     assert "published to" in project.run().out
     assert copy(bucket, "m/web") == contents(project / "build/web")
-    assert (project / "build/web/model.json").stat().st_mtime_ns == before.st_mtime_ns
+    assert (project / "build/web/weights_manifest.json").stat().st_mtime_ns == before.st_mtime_ns
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -88,7 +89,9 @@ def test_what_others_put_there_is_not_replaced(project, bucket, first):
     if not first:
         project.run()
         save(project, 2)
-    (name, *_) = (name for name in contents(project / "build/web") if name.endswith(".json")) if not first else ["x.bin"]
+    (name, *_) = (
+        (name for name in contents(project / "build/web") if name.endswith(".json")) if not first else ["x.bin"]
+    )
     for key in (name, "notes.txt"):
         bucket.put(f"m/web/{key}", b"theirs")
     before = copy(bucket, "m")
@@ -128,8 +131,8 @@ def test_a_kill_at_every_request_leaves_no_false_whole_and_a_rerun_converges(pro
 
         def strike(request, forward, count=count, number=number):
             reply = forward()
-            if next(count) == number:
-                process.kill()
+            if request.method != "GET" and next(count) == number:  # a kill at a read leaves the same in the bucket
+                process.kill()  # noqa: B023
             return reply
 
         proxy.meddle = strike
@@ -138,7 +141,7 @@ def test_a_kill_at_every_request_leaves_no_false_whole_and_a_rerun_converges(pro
         proxy.meddle = None
         left, new = copy(bucket, "m/web"), contents(runner / "build/web")
         marked = left.pop("ckptbuild-unfinished", None)
-        assert left in (old, new) or (marked and "model.json" not in left), number
+        assert left in (old, new) or (marked and "weights_manifest.json" not in left), number
         assert left.items() <= old.items() or left.items() <= new.items(), number
         if number % 2:  # the next build may have moved on
             save(runner, 3)
@@ -146,7 +149,7 @@ def test_a_kill_at_every_request_leaves_no_false_whole_and_a_rerun_converges(pro
         assert copy(bucket, "m/web") == contents(runner / "build/web"), number
         if process.returncode == 0:
             break
-    assert number > 10
+    assert number > 8
 
 
 def test_a_folder_that_is_being_published_is_not_read(project, bucket):

@@ -9,18 +9,18 @@ import threading
 import pytest
 import torch
 from conftest import Project
-from object_store import KEY, SECRET, Bucket, Hub, Proxy, Reply, contents, moto
+from object_store import KEY, SECRET, Hub, Reply, contents
 from safetensors.torch import save_file
 
 import ckptbuild
 from ckptbuild.errors import InputChanged
-from ckptbuild.storage import remote
 from ckptbuild.storage.entries import Entry
-from ckptbuild.storage.remote import aws, buckets, faults
+from ckptbuild.storage.remote import aws
 
 MIB = 1 << 20
 STEPS = (100, 200, 300)
 _numbers = itertools.count()
+pytestmark = pytest.mark.usefixtures("proxy")
 
 
 @pytest.fixture(scope="module")
@@ -45,42 +45,6 @@ def runs(tmp_path_factory):
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
         (folder / "config.json").write_text('{"model_type": "toy"}')
     return root
-
-
-@pytest.fixture(scope="module")
-def server():
-    with moto() as running:
-        yield running
-
-
-@pytest.fixture(autouse=True)
-def proxy(server, monkeypatch, tmp_path):
-    """Every provider's endpoint is the proxy, and none has a setting of the user's."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setattr(remote, "_stores", {})
-    monkeypatch.setattr(faults, "PAUSES", (0.01,) * len(faults.PAUSES))
-    monkeypatch.setitem(buckets.RETRY, "max_retries", 0)
-    with Proxy(server[0]) as proxy:
-        settings = {
-            **dict.fromkeys(
-                ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT", "HF_ENDPOINT"), proxy.url
-            ),
-            **dict.fromkeys(("AWS_EC2_METADATA_DISABLED", "GOOGLE_SKIP_SIGNATURE", "AZURE_SKIP_SIGNATURE"), "true"),
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_CONFIG_FILE": tmp_path / "config",
-            "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "credentials",
-            "HF_HOME": tmp_path / "hf",
-        }
-        for name, value in settings.items():
-            monkeypatch.setenv(name, str(value))
-        yield proxy
-
-
-@pytest.fixture
-def bucket(server):
-    return Bucket(server[1], f"bucket{next(_numbers)}")
 
 
 def averaging(project, source, options=""):
