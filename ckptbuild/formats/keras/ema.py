@@ -26,7 +26,7 @@ def copies(checkpoint: Checkpoint, nodes: Mapping[str, Hdf5Node], config: bytes)
 
     def trained(layer: Any, group: str) -> Iterator[str]:
         settings = layer["config"]
-        if "layers" in settings:
+        if layer["class_name"] in ("Sequential", "Functional"):
             inner = {name: path for path, name in names.items() if path.rsplit("/", 2)[0] == f"{group}layers"}
             for one in (one for one in settings["layers"] if one["class_name"] != "InputLayer"):
                 if path := inner.get(one["config"].get("name")):
