@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from ckptbuild.engine.cache import Cache
     from ckptbuild.engine.publish import Sealed
 
-_PRIVATE = ("digest", "checkpoint", "origin", "key", "judge", "from", "scores")  # an outcome leaves these out of a row
+# An outcome leaves these out of a row.
+_PRIVATE = ("digest", "checkpoint", "origin", "key", "judge", "from", "scores", "terms", "earlier")
 
 
 class Job:

@@ -7,7 +7,8 @@ from typing import Any
 
 from ckptbuild import progress
 from ckptbuild.engine.lock import Record, Row
-from ckptbuild.engine.target import Build, Context, Input, Missing, Result
+from ckptbuild.engine.retention import series
+from ckptbuild.engine.target import Build, Context, Input, Missing, Result, Target
 from ckptbuild.errors import Error, InputChanged, TooFew, listing
 from ckptbuild.rules.base import Rule
 from ckptbuild.rules.evaluator import Evaluator, Scores
@@ -17,9 +18,11 @@ from ckptbuild.runs import select
 from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.select import Best
 from ckptbuild.runs.source import Source
+from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, verify
 
 _COLUMNS = ("candidate", "step")
+_UNSCORED = 4  # outputs that are not kept, but stay until the command works
 
 
 class Evaluation(Rule):
@@ -39,7 +42,8 @@ class Evaluation(Rule):
     def plan(self, context: Context) -> Build:
         evaluator, record = Evaluator(self, context, "run"), context.workspace.lock.targets.get(self.name)
         present = list(self._candidates(context, evaluator))
-        rows = sorted([*self._past(context, evaluator, record, present), *present], key=_place)
+        past = list(self._past(context, evaluator, record, present))
+        rows = sorted([*past, *present], key=_place)
         if not rows:
             raise TooFew("it has no candidate yet", "check 'from'")
         unscored = [row for row in present if not (row.update(scores=evaluator.known(row["key"])) or row["scores"])]
@@ -49,14 +53,15 @@ class Evaluation(Rule):
 
         def action(staged: str) -> Result:
             found: dict[str, Scores] = {}
-            errors = {}
+            errors, missed = {}, [row["candidate"] for row in past if not row["scores"]]
             for row in unscored:
                 try:
                     found[row["key"]] = found.get(row["key"]) or self._score(context, evaluator, row)
                 except InputChanged:
-                    progress.notice(f"{row['candidate']} changed or vanished before it was scored", passing=True)
+                    missed.append(row["candidate"])
                 except Error as error:
                     errors[row["candidate"]] = error
+            self._note_losses(context, rows, missed)
             scores = [row["scores"] or found.get(row["key"]) for row in rows]
             _write(staged, [row | {"scores": own} for row, own in zip(rows, scores, strict=True) if own])
             failure = Error(f"{listing(errors)} could not be scored: {next(iter(errors.values()))}") if errors else None
@@ -100,6 +105,7 @@ class Evaluation(Rule):
                 for target in (target for target in meaning if target in context.outputs):
                     record = context.workspace.lock.targets[target]
                     own = row(name, target, record["output"], record["digest"], _step_of(context, record))
+                    own["terms"] = list(_terms(context.workspace.targets[target]))
                     if (
                         target not in context.workspace.final
                         or self._is_there(context, own)
@@ -123,22 +129,41 @@ class Evaluation(Rule):
 
     def _past(self, context: Context, evaluator: Evaluator, record: Record | None, present: list[Row]) -> Iterator[Row]:
         """The rows of earlier builds that still hold. After an edit, those of candidates that it leaves out do not."""
-        taken = {(row["candidate"], row["step"]) for row in present}
         if not record or record["rule"] != self.rule or record.get("source_location", "") != self.source_location:
             return
+        taken = {(row["candidate"], row["step"]) for row in present}
         sources = [recipe.get("sources", {}) for recipe in (record["recipe"], self.recipe)]
+        terms = dict(_terms(context.workspace.targets[name]) for name in self.scored)
         for row in record["inputs"]:
-            holds = "scores" in row and row["key"] == evaluator.key(row["digest"]) and row["from"] in self.options.from_
-            if (
-                holds
-                and (row["candidate"], row.get("step")) not in taken
-                and len({str(s.get(row["from"])) for s in sources}) == 1
-            ):
-                left_out = (
-                    record["recipe"] != self.recipe and row["candidate"] == row["path"] and self._is_there(context, row)
-                )
-                if not left_out:
-                    yield {"step": None} | row
+            if (row["candidate"], row.get("step")) in taken or row["from"] not in self.options.from_:
+                continue
+            if len({str(s.get(row["from"])) for s in sources}) > 1:
+                continue
+            if "terms" in row and terms.get(row["terms"][0], row["terms"][1]) != row["terms"][1]:
+                continue
+            past = {"step": None} | row | {"key": (key := evaluator.key(row["digest"]))}
+            if row["key"] != key:  # an edit of the command may yet be undone
+                past |= {"earlier": {"key": row["key"], "scores": row["scores"]}} if "scores" in row else {}
+                past["scores"] = None
+            past["scores"] = past.get("scores") or evaluator.known(key)
+            doubtful = record["recipe"] != self.recipe or not past["scores"]
+            if not (doubtful and row["candidate"] == row["path"] and self._is_there(context, row)):
+                yield past
+
+    def _note_losses(self, context: Context, rows: list[Row], missed: list[str]) -> None:
+        """What the ranking leaves out, any of which might have won."""
+        from ckptbuild.rules.running import gaps
+
+        if missed:
+            progress.notice(f"no score for {listing(missed, 3)}, which went before this command could score it")
+        steps: dict[str, list[int]] = {}
+        for row in (row for row in rows if row["step"] is not None):
+            target = context.workspace.targets.get(row["candidate"])
+            if (target and "sliding" in target.recipe) or ("terms" not in row and not self.options.selects):
+                steps.setdefault(line_of(row), []).append(row["step"])
+        if found := sorted({gap for line in steps.values() for gap in gaps(line)}):
+            between = listing((f"{low} and {high}" for low, high in found), 3)
+            progress.notice(f"the scores have a gap between steps {between}; no build saw what was there, if anything")
 
     @staticmethod
     def _is_there(context: Context, row: Row) -> bool:
@@ -180,31 +205,50 @@ class Evaluation(Rule):
             row["digest"]: row["scores"] for row in records.get(self.name, {"inputs": []})["inputs"] if "scores" in row
         }
         known |= {digest: scores for digest, scores in list(self.early.items()) if isinstance(scores, dict)}
-        rows = [
-            {"candidate": name, "step": _step_of(context, record), "scores": known[record["digest"]]}
+        there: list[Row] = [
+            {"candidate": name, "step": _step_of(context, record), "scores": known.get(record["digest"])}
             for name in self.scored
-            if (record := records.get(name))
-            and record["digest"] in known
-            and os.path.lexists(context.workspace.entry(record["output"]).path)
+            if (record := records.get(name)) and os.path.lexists(context.workspace.entry(record["output"]).path)
         ]
-        return [
-            row["candidate"] for best in self.choices for row in ranked(sorted(rows, key=_place), best)[: best.count]
+        there.sort(key=_place)
+        rows = [row for row in there if row["scores"]]
+        # One with no score may be the best, and a window cannot be made again for long. A former winner is oldest.
+        unscored = [
+            name
+            for row in there
+            if not row["scores"]
+            and ((name := row["candidate"]) in context.workspace.final or "sliding" in records[name]["recipe"])
         ]
+        return [row["candidate"] for best in self.choices for row in ranked(rows, best)[: best.count]] + (
+            unscored[:_UNSCORED]
+        )
 
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
         found = (context.workspace.content(entry.path), files_at(context, entry).digest) if stamp_of(entry) else ()
         return row["digest"] in found or "scores" not in row
 
+    def criterion(self, rows: list[Row]) -> Best:
+        """That of the first target that chooses from it, or else the first score whose name says which way is up."""
+        names = sorted({name for row in rows for name in row["scores"]})
+        first = next(filter(select.usual_mode, names), names[0])
+        return next(iter(self.choices), Best(metric=first, mode=select.usual_mode(first) or "min"))
+
+    def in_order(self, record: Record) -> list[Row]:
+        """The rows that have scores, best first."""
+        if not (rows := [row for row in record["inputs"] if "scores" in row]):
+            return []
+        best = self.criterion(rows)
+        return ranked(rows, best) + [row for row in rows if row["scores"].get(best.metric) is None]
+
     def table(self, record: Record) -> dict[str, Any]:
-        """It is ranked as the first target that chooses from it does, or else by its first score."""
-        rows = [row for row in record["inputs"] if "scores" in row]
-        if not rows:
+        if not (order := self.in_order(record)):
             return {}
-        first = next(iter(rows[0]["scores"]))
-        best = next(iter(self.choices), Best(metric=first, mode=select.usual_mode(first) or "min"))
-        order = ranked(rows, best)
-        order += [row for row in rows if row["scores"].get(best.metric) is None]
-        scores = [{"candidate": row["candidate"], "step": row.get("step"), **row["scores"]} for row in order]
+        best = self.criterion(order)
+        scores = [
+            {"candidate": row["candidate"], "step": row.get("step")}
+            | dict(sorted(row["scores"].items(), key=lambda pair: (pair[0] != best.metric, pair[0])))
+            for row in order
+        ]
         return {"scores": scores, "ranked_by": {"metric": best.metric, "mode": best.mode}}
 
 
@@ -212,6 +256,22 @@ def ranked(rows: list[Row], best: Best) -> list[Row]:
     """Those that have the score, best first. Ties go to the later."""
     scored = [row for row in reversed(rows) if row["scores"].get(best.metric) is not None]
     return sorted(scored, key=lambda row: row["scores"][best.metric] * (1 if best.mode == "min" else -1))
+
+
+def line_of(row: Row) -> str:
+    """What the candidates that follow each other from step to step have in common."""
+    return str(row["terms"][0]) if "terms" in row else f"{row['from']} {series(row)}"
+
+
+def _terms(target: Target) -> tuple[str, str]:
+    """A target's name and a digest of its recipe, both the same for each window of one sliding target."""
+    recipe = {key: value for key, value in target.recipe.items() if key not in ("sliding", "output", "keep")}
+    name, sliding = target.name, target.recipe.get("sliding")
+    if isinstance(sliding, dict) and "end" in sliding:
+        name = name.removesuffix(str(sliding["end"]))[:-1]
+    if sliding and "@" in str(recipe["from"]):  # it follows the windows of another
+        del recipe["from"]
+    return name, digests.of_value(sorted(recipe.items()))
 
 
 def _place(row: Row) -> tuple[bool, int]:
@@ -236,7 +296,7 @@ def _step_of(context: Context, record: Record) -> int | None:
 
 def _write(path: str, rows: list[Row]) -> None:
     """A spreadsheet would take a cell that starts with one of =+-@ for a formula."""
-    names = list(dict.fromkeys(name for row in rows for name in row["scores"]))
+    names = sorted({name for row in rows for name in row["scores"]})
 
     def as_text(text: str, guard: str) -> str:
         return guard + text if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -44,7 +44,8 @@ class Evaluator:
     def _locked(self) -> dict[str, Scores]:
         lock, found = self.context.workspace.lock, dict[str, Scores]()
         for record in () if self.context.settings.force else [*lock.targets.values(), *lock.retired.values()]:
-            found |= {row["key"]: row["scores"] for row in record["inputs"] if "scores" in row}
+            rows = (one for row in record["inputs"] for one in (row.get("earlier", {}), row))
+            found |= {row["key"]: row["scores"] for row in rows if "scores" in row}
             found |= {trial["key"]: {SCORE: trial["score"]} for trial in record.get("details", {}).get("trials", [])}
         return found
 
@@ -68,18 +69,20 @@ class Evaluator:
     def run(self, path: str) -> Scores:
         printed = self.command.run(path).strip()
         self.command.verify()
-        if (scores := _parsed(printed.rpartition("\n")[2].strip())) is None:
+        # In "loss 0.3 at step 500" the last number is no score, but a soup's command has always been free to say more.
+        if (scores := _parsed(printed.rpartition("\n")[2].strip(), alone=self.option == "run")) is None:
             shown = self.context.workspace.masked(printed).rpartition("\n")[2]  # before it is cut
             raise Error(
                 f"'{self.option}' must print a score last, and it printed {shown[-80:]!r}",
-                "print a number, or a JSON object of numbers",
+                "print only a number on that line, or a JSON object of numbers",
             )
         return {name: float(value) if math.isfinite(value) else None for name, value in scores.items()}
 
 
-def _parsed(line: str) -> dict[str, float] | None:
+def _parsed(line: str, *, alone: bool) -> dict[str, float] | None:
     if not line.startswith("{"):
-        return {SCORE: float(found[1])} if (found := _NUMBER.search(line)) else None
+        found = _NUMBER.search(line)
+        return {SCORE: float(found[1])} if found and (found[1] == line or not alone) else None
     with suppress(ValueError, RecursionError):
         scores: dict[str, float] = json.loads(line, parse_int=float)
         if scores and all(type(value) is float for value in scores.values()):

@@ -75,7 +75,7 @@ class Export(Streaming):
         every, item = [*base, member], self.reading(context, member, newest=True)
         inputs = [*(self.input(context, one, self.format, whole=True, base=True) for one in base), item]
         summary = ", ".join(filter(None, [self.recipe.get("format", self.asked.name), *map(self.recipe.get, _SHOWN)]))
-        summary += "" if member.origin else f" of {self.describe([member])}"
+        summary += "" if member.origin and not self.options.best else f" of {self.describe([member])}"
 
         def action(staged: str) -> Result:
             if self.flattening.ema_weights and member.origin:

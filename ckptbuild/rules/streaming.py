@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from heapq import nsmallest
 from typing import TYPE_CHECKING, Any, cast
 
 from ckptbuild import formats
@@ -177,15 +178,16 @@ class Streaming(Rule):
         if not (scored := [one for one in rows if one[1]["scores"].get(best.metric) is not None]):
             known = {metric for _, row, _ in rows for metric in row["scores"]}
             raise TooFew(f"no candidate of {name} has a score for '{best.metric}'", suggest(best.metric, known))
-        member, top, _ = min(
-            reversed(scored), key=lambda one: one[1]["scores"][best.metric] * (1 if best.mode == "min" else -1)
-        )
+        sign = 1 if best.mode == "min" else -1
         record = context.workspace.lock.targets.get(self.name)
-        if member is None and not (
-            record and any(row.get("score") == top["scores"][best.metric] for row in record["inputs"])
-        ):
-            notice(f"the best candidate, {top['candidate']} at step {top.get('step')}, is gone")
+        held = [row.get("score") for row in record["inputs"]] if record else []
+        for member, top, _ in nsmallest(best.count, scored[::-1], key=lambda one: one[1]["scores"][best.metric] * sign):
+            if member is None and top["scores"][best.metric] not in held:
+                which = "the best candidate" if best.count == 1 else "one of the best candidates"
+                notice(f"{which}, {top['candidate']} at step {top.get('step')}, is gone")
         judges = {rule.name: context.workspace.lock.targets[rule.name]["details"]["judge"] for rule in rules}
+        if len(set(judges.values())) > 1:
+            notice(f"the evaluations of {name} run different commands, and 'best' compares their scores all the same")
         return [m._replace(score=row["scores"][best.metric], judge=judges[by]) for m, row, by in scored if m]
 
     def window_ends(self, context: Context) -> list[int]:

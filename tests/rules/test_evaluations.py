@@ -73,7 +73,8 @@ def test_the_best_average_is_shipped(project):
         "swa@6": (6, 1),
     }
     shown = outcome.out + outcome.err
-    assert shown.rindex("swa@4 ") < shown.rindex("step-5") < shown.rindex("step-1")
+    assert shown.index("1     swa@4") < shown.index("step-5") < shown.index("step-1")
+    assert "safetensors of swa@4" in shown
     assert models(project) == ["ship", "swa@4"]
     assert set(project.states().values()) == {"fresh"}
     assert project.run("status", "--check").code == 0
@@ -188,6 +189,93 @@ def test_a_plain_winner_stays_after_the_trainer_deletes_it(project):
         save(project, f"run/step-{step}.safetensors", 4.5 if step == 2 else 10 * step)
         project.run()
     assert value(project, "build/ship.safetensors") == 4.5 and not list(project.root.glob("build/*.bak"))
+
+
+def train(project, manifest=CURVE, last=8, code=0):
+    project.manifest(manifest)
+    save_run(project, [1])
+    for step in range(2, last + 1):
+        rotate(project, step)
+        project.run("-k", code=code)
+
+
+def test_a_broken_script_costs_neither_the_winner_nor_the_curve(project):
+    train(project)
+    before = (project / "build/val.csv").read_bytes()
+    project.write("eval.py", "raise SystemExit(1)")
+    project.run(code=1)
+    assert "lawa@5" in models(project)
+    project.write("eval.py", SCRIPT)
+    shutil.rmtree(project / ".ckptbuild")
+    project.run()
+    assert (project / "build/val.csv").read_bytes() == before and models(project) == ["lawa@5", "ship"]
+
+
+def test_scores_of_an_older_script_are_left_out_with_a_notice(project):
+    train(project)
+    project.write("eval.py", SCRIPT.replace("4.5", "1"))
+    rotate(project, 9)
+    project.run()
+    assert set(table(project)) == {"lawa@5", "lawa@8", "lawa@9", *(f"run/step-{s}.safetensors" for s in (7, 8, 9))}
+    assert "no score for run/step-1.safetensors" in project.build()["val"]["notices"][0]
+
+
+def test_a_window_that_failed_waits_for_its_score(project):
+    project.write("fail-4.5", "")
+    train(project, code=None)
+    assert "lawa@5" in project.failure()
+    (project / "fail-4.5").unlink()
+    project.run()
+    assert value(project, "build/ship.safetensors") == 4.5
+
+
+def test_few_windows_wait_for_a_script_that_never_works(project):
+    project.write("eval.py", "raise SystemExit(1)")
+    train(project, code=1)
+    assert models(project) == ["lawa@2", "lawa@3", "lawa@4", "lawa@5"]
+
+
+def test_a_trainer_that_outruns_the_builds_leaves_a_notice(project):
+    train(project, last=4)
+    assert not project.build()["val"]["notices"]
+    for step in range(5, 10):
+        rotate(project, step)
+    project.run()
+    assert "gap between steps 4 and 7" in project.build()["val"]["notices"][0]
+
+
+def test_a_checkpoint_that_goes_before_its_turn_is_named(project):
+    project.write("eval.py", SCRIPT + "    if w == 1: os.remove('run/step-2.safetensors')")
+    project.manifest(f"evaluations: {{val: {{from: run/, run: {RUN}}}}}")
+    save_run(project, [1, 2, 3])
+    project.run()
+    save_run(project, [4])
+    assert "no score for run/step-2.safetensors" in project.run().err
+
+
+@pytest.mark.parametrize("sliding", ["true", "false"])
+def test_a_curve_never_mixes_two_recipes(project, sliding):
+    manifest = CURVE.replace("sliding: true", f"sliding: {sliding}")
+    train(project, manifest, last=5)
+    project.manifest(manifest.replace("last: 2", "last: 3"))
+    scores = project.build()["val"]["scores"]
+    assert [(row["step"], row["size"]) for row in scores if "lawa" in row["candidate"]] == [(5, 4)]
+
+
+@pytest.mark.parametrize("line", ["loss 0.3 at step 500", "1,234.5", "done in 3"])
+def test_a_number_among_other_text_is_no_score(project, line):
+    project.manifest(f"evaluations: {{val: {{from: run/, run: 'echo {line}'}}}}")
+    save_run(project, [1])
+    assert "print only a number" in project.failure()
+
+
+def test_a_nan_never_wins(project):
+    project.write("eval.py", SCRIPT.replace("abs(w - 4.5)", "abs(w - 4.5) or float('nan')"))
+    project.manifest(SWEEP)
+    save_run(project, range(1, 7))
+    built = project.build()
+    assert built["val"]["scores"][-1] == {"candidate": "swa@4", "step": 6, "loss": None, "size": 4.5}
+    assert value(project, "build/ship.safetensors") == 5
 
 
 def test_a_finished_window_is_not_made_from_fewer_inputs(project):
