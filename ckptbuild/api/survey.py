@@ -2,14 +2,15 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckptbuild.api import builds, scoring
 from ckptbuild.api.gauge import Gauge
-from ckptbuild.api.outline import Node, outline, shareable
+from ckptbuild.api.outline import Node, outline, shareable, sources_of
+from ckptbuild.api.rankings import Ranking, ranking
 from ckptbuild.engine import staleness
 from ckptbuild.engine.outcome import Listener, Outcome
 from ckptbuild.engine.target import Settings
@@ -18,6 +19,7 @@ from ckptbuild.errors import Error
 from ckptbuild.formats.description import Weights
 from ckptbuild.manifest.load import Manifest
 from ckptbuild.rules.base import Rule
+from ckptbuild.rules.evaluation import Evaluation
 from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.runs import scores, series
 from ckptbuild.runs.find import Finder
@@ -63,6 +65,7 @@ class TargetState:
     trials: list[Trial]
     quantization: tuple[float, str] | None  # the worst error, and its tensor
     prediction_error: float | None
+    is_absent: bool  # it is not kept, and not on the disk now
     unmeasured: str = ""  # why no input has a distance
 
 
@@ -81,6 +84,7 @@ class Survey(NamedTuple):
     targets: dict[str, TargetState]
     curves: list[Curve]
     averages: list[TargetState]  # those that were looked at closely
+    rankings: list[Ranking]
 
 
 def survey(manifest: Manifest, names: Sequence[str]) -> Survey:
@@ -91,8 +95,9 @@ def survey(manifest: Manifest, names: Sequence[str]) -> Survey:
     nodes = outline(manifest, names)
     sources = [node.name for node in nodes if node.kind == "source"][:MOST_CURVES]
     curves = [curve for source in sources for curve in surveyor.curves(source, targets)]
-    built = (name for name in targets if name in surveyor.workspace.lock.targets)
-    averages = [name for name in built if manifest.targets[name].kind == "average" and len(targets[name].inputs) > 1]
+    built = (name for name in targets if name in surveyor.workspace.lock.targets and not targets[name].is_absent)
+    rules = _without_earlier_windows(manifest.targets[name] for name in built)
+    averages = [rule.name for rule in rules if rule.kind == "average" and len(targets[rule.name].inputs) > 1]
     averages = sorted(fairly(averages)[:MOST_AVERAGES], key=averages.index)
     for name in averages:
         surveyor.measure(targets[name])
@@ -100,7 +105,15 @@ def survey(manifest: Manifest, names: Sequence[str]) -> Survey:
         for point in points:  # last, since the paths were needed to find the files
             point.path = surveyor.redact(point.path)
     title = surveyor.workspace.masked(os.path.basename(manifest.home.root))
-    return Survey(title, nodes, targets, curves, [targets[name] for name in averages])
+    evaluations = (rule for name in targets if isinstance(rule := manifest.targets[name], Evaluation))
+    rankings = filter(None, (ranking(surveyor.workspace, rule, surveyor.redact) for rule in evaluations))
+    return Survey(title, nodes, targets, curves, [targets[name] for name in averages], list(rankings))
+
+
+def _without_earlier_windows(rules: Iterable[Rule]) -> list[Rule]:
+    """The newest window of a sliding target stands for them all."""
+    newest = {rule.name.rstrip("0123456789") if "sliding" in rule.recipe else rule.name: rule for rule in rules}
+    return list(newest.values())
 
 
 def fairly(names: Sequence[str]) -> list[str]:
@@ -139,17 +152,20 @@ class _Surveyor:
             rows = record["inputs"]
         details: dict[str, Any] = record.get("details", {}) if record else {}
         worst = details.get("quantization")
+        transient = self.rules[outcome.name].transient
+        is_absent = bool(transient and record and not self.workspace.entry(record["output"]).exists())
         return TargetState(
             outcome.name,
             outcome.state,
             redact(record["summary"] if record else outcome.summary),
             redact(record["output"] if record else outcome.output or ""),
-            record["size"] if record else None,
+            record["size"] if record and not is_absent else None,
             [redact(text) for text in (outcome.error, *outcome.reasons, *outcome.notices) if text],
             [Point(row["path"], row.get("step"), row.get("score"), row.get("weight")) for row in rows],
             [Trial([redact(path) for path in t["inputs"]], t["score"], t["kept"]) for t in details.get("trials", [])],
             (worst["worst_error"], redact(worst["tensor"])) if worst else None,
             details.get("prediction_error"),
+            is_absent,
         )
 
     def members(self, rule: Rule, name: str) -> dict[str, Member]:
@@ -167,7 +183,8 @@ class _Surveyor:
     def curves(self, source: str, targets: dict[str, TargetState]) -> Iterator[Curve]:
         """One for each metric that a target selects by. The other targets join the first."""
         users: dict[str, list[Rule]] = {}
-        rules = [self.rules[name] for name in targets if source in _from(self.rules[name])]
+        rules = [self.rules[name] for name in targets if self.rules[name].kind != "evaluation"]
+        rules = _without_earlier_windows(rule for rule in rules if sources_of(rule).get(source) in _from(rule))
         first = next(filter(None, map(_metric, rules)), "")
         for rule in rules:
             users.setdefault(_metric(rule) or first, []).append(rule)
@@ -177,7 +194,7 @@ class _Surveyor:
                 yield curve
 
     def curve(self, source: str, metric: str, taken: dict[Rule, list[Point]]) -> Curve:
-        members = self.members(next(iter(taken)), source)
+        members = self.members(user := next(iter(taken)), sources_of(user)[source])
         metric, values = self.scores([member for member in members.values() if not member.save.fault()], metric)
         points = {path: Point(path, member.step, values.get(member.save)) for path, member in members.items()}
         for rule, inputs in taken.items():

@@ -52,7 +52,7 @@ def card(page, name):
 
 
 def states(page):
-    nodes = page.locator(".node:not(.source)").all()
+    nodes = page.locator(".node:not(.source):visible").all()
     return {node.locator("title").text_content(): node.locator(".status").text_content() for node in nodes}
 
 
@@ -231,7 +231,8 @@ def test_a_large_project_stays_readable(project, page):
     """)
     project.build("all", "last@2")
     show(project, page)
-    assert "39 averages" in page.text_content("#graph") and page.locator(".node").count() == 4
+    assert page.locator(".node:visible").count() == 3
+    assert page.locator(".node:visible", has_text="40 averages").locator(".status").text_content() == "39 stale"
     assert rows(card(page, "all"))[0][0] == "step-123.safetensors"
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 390
@@ -244,6 +245,92 @@ def test_any_scores_can_be_drawn(project, page, losses):
     project.manifest("sources: {run: run}\naverages: {mean: {from: run}}")
     project.build()
     assert show(project, page).locator("circle").count() == np.isfinite(np.float64(losses)).sum()
+
+
+def evaluated(project, metric="loss", folder="run", *, choose=True):
+    """A run whose weight is its step, of which three checkpoints are left. Its loss is the distance from 4.5."""
+    project.write(
+        "score.py",
+        f"""
+        import json, struct, sys
+        print(json.dumps({{{metric!r}: abs(struct.unpack("f", open(sys.argv[1], "rb").read()[-4:])[0] - 4.5)}}))
+        """,
+    )
+    ship = {"from": "val", "best": {"metric": metric, "mode": "min"}, "format": "npz"}
+    manifest = {
+        "averages": {"pair": {"from": f"{folder}/", "last": 2, "sliding": True, "keep": False}},
+        "evaluations": {
+            "val": {"from": [f"{folder}/", "pair"], "run": f"'{sys.executable}' -SE score.py ${{checkpoint}}"}
+        },
+        "exports": {"ship": ship} if choose else {},
+    }
+    project.manifest(json.dumps(manifest))
+    for step in range(1, 9):
+        save(project, f"{folder}/step-{step}.safetensors", [step])
+        (project / f"{folder}/step-{step - 3}.safetensors").unlink(missing_ok=True)
+        if step % 2 == 0:
+            project.build()
+
+
+def test_an_evaluation_shows_its_curves_its_ranking_and_its_winner(project, page):
+    evaluated(project)
+    shown = show(project, page).locator("#evaluations")
+    assert shown.locator(".verdict").inner_text() == (
+        "pair@5 is best, with loss 0. The best plain checkpoint, run/step-5.safetensors, has 0.5."
+    )
+    assert rows(shown)[:2] == [
+        ["1", "pair@5 chosen by ship", "0", "5"],
+        ["2", "run/step-5.safetensors deleted", "0.5", "5"],
+    ]
+    assert titles(shown, "circle.gone") == [
+        f"run/step-{step}.safetensors at step {step}: loss {abs(step - 4.5)}" for step in range(1, 6)
+    ]
+    assert titles(shown, ".colour0 circle") == [f"pair@{s} at step {s}: loss {abs(s - 5)}" for s in range(2, 9)]
+    assert [row[:4] for row in rows(page.locator("#artifacts"))[:2]] == [
+        ["pair@…", "fresh", "6 targets", "not kept"],
+        ["pair@5", "fresh", "mean of steps 4..5 (2)", "build/pair@5.safetensors"],
+    ]
+    for width in (1100, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        names = page.locator(".node:visible .name")
+        assert names.all_text_contents() == ["run/", "pair@…", "val", "ship"]
+        assert all(
+            box["x"] + box["width"] < width and box["height"] > 11 for box in (n.bounding_box() for n in names.all())
+        )
+        dots = [dot.bounding_box() for dot in shown.locator(".colour0 circle").all()]
+        line, ring = (shown.locator(shape).bounding_box() for shape in (".colour0 polyline", ".winner"))
+        assert middle(ring) == pytest.approx(middle(dots[3]), abs=1) and middle(ring)[1] > middle(dots[2])[1]
+        assert middle(line)[0] == pytest.approx(middle(dots[3])[0], abs=1)
+
+
+def middle(box):
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def test_an_evaluations_names_stay_text_and_no_winner_is_guessed(project, page):
+    evaluated(project, "<img src=x>.number", "<b>run", choose=False)
+    shown = show(project, page).locator("#evaluations")
+    assert page.locator("img, b, .winner").count() == 0
+    assert "<img src=x>.number" in shown.locator("th").all_inner_texts() and "<b>run/step-8" in shown.text_content()
+
+
+def test_paths_in_from_and_base_are_sources(project, page, monkeypatch):
+    for name in ("base", "dummy-secret/a", "b"):
+        save(project, f"models/{name}.safetensors", [1])
+    monkeypatch.setenv("A", "models/dummy-secret/a.safetensors")
+    project.manifest("""
+        averages:
+          mix:
+            from: ['${env.A}', models/b.safetensors]
+            base: models/base.safetensors
+            method: task_arithmetic
+            keep: false
+    """)
+    paths = ["${env.A}", "models/b.safetensors", "models/base.safetensors"]
+    assert project.run("graph", "--json").json["nodes"][-1]["inputs"] == paths
+    assert "mix  (average, not kept)" in project.run("graph").out
+    assert titles(show(project, page), ".node.source:visible") == paths and "dummy-secret" not in page.content()
 
 
 def test_it_replaces_only_an_earlier_report(trained):

@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> Reply:
 
 
 def _label(node: Node) -> list[str]:
-    return [one_line(node.name), one_line(f"{node.kind}: {listing(node.paths, 3)}" if node.paths else node.kind)]
+    what = f"{node.kind}: {listing(node.paths, 3)}" if node.paths else node.kind
+    return [one_line(node.name), one_line(what if node.kept else f"{what}, not kept")]
 
 
 def _edges(nodes: Sequence[Node]) -> list[tuple[int, int]]:

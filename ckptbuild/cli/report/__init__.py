@@ -1,11 +1,12 @@
 """The report: one HTML page that has no script and loads nothing."""
 
 from collections import Counter
+from dataclasses import replace
 from importlib import resources
 
 from ckptbuild.api.survey import MOST_AVERAGES, MOST_CURVES, Survey, TargetState
 from ckptbuild.cli.reply import URGENCY, counted, size_text
-from ckptbuild.cli.report import averages, curves, graph
+from ckptbuild.cli.report import averages, curves, evaluations, graph
 from ckptbuild.cli.report.markup import Content, Markup, bar, long_table, render, tag
 
 SIGNATURE = "<!doctype html>\n<!-- written by ckptbuild report -->\n"
@@ -29,7 +30,8 @@ def page(survey: Survey) -> str:
     cards = [tag("div.cards", map(averages.draw, survey.averages))] if survey.averages else []
     body = [
         _header(survey),
-        _section("Graph", "", [tag("article.scroll", graph.draw(survey))] if survey.nodes else []),
+        _section("Graph", "", [tag("article", graph.draw(survey))] if survey.nodes else []),
+        _section("Evaluations", "", list(map(evaluations.draw, survey.rankings))),
         _section("Checkpoints", chosen, [curves.draw(curve) for curve in survey.curves]),
         _section("Averages", distances, cards),
         _section("Artifacts", "", [tag("article.artifacts", _artifacts(survey))] if survey.targets else []),
@@ -55,7 +57,14 @@ def _section(title: str, lead: str, parts: list[Markup]) -> Content:
 
 
 def _artifacts(survey: Survey) -> Content:
-    targets = list(survey.targets.values())
+    alike: dict[tuple[str, bool], list[TargetState]] = {}
+    for one in survey.targets.values():  # a sweep's outputs that are not kept share a row, unless there is more to say
+        folded = one.is_absent and one.state == "fresh" and not one.messages
+        alike.setdefault((one.name.partition("@")[0] if folded else one.name, folded), []).append(one)
+    targets = [
+        replace(group[0], name=f"{name}@…", summary=counted(len(group), "target")) if group[1:] else group[0]
+        for (name, _), group in alike.items()
+    ]
     if len(targets) > _ROWS:  # what needs attention stays in sight
         targets.sort(key=lambda target: URGENCY.index(target.state))
     largest = max(target.size or 0 for target in targets) or 1
@@ -77,7 +86,7 @@ def _artifact(target: TargetState, largest: int) -> Markup:
         tag("td.name", target.name),
         tag("td", tag(f"span.state.{target.state}", target.state)),
         tag("td", target.summary, (tag("p.note", note) for note in (*notes, *target.messages))),
-        tag("td.path", target.output),
+        tag("td.dim", "not kept") if target.is_absent else tag("td.path", target.output),
         tag("td.number", "" if target.size is None else size_text(target.size)),
         bar(target.size / largest) if target.size else tag("td"),
     )

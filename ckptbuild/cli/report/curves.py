@@ -1,15 +1,16 @@
 """A source's metric over its checkpoints, and below it a lane of weights for each target."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from ckptbuild.api.survey import Curve, Point, fairly
 from ckptbuild.cli.reply import clipped, counted
+from ckptbuild.cli.report.axes import PLOT, scale, score_axis, ticks
 from ckptbuild.cli.report.markup import Content, Markup, card, drawing, percent, short_names, tag
 
 _WIDTH, _LEFT, _RIGHT = 1000, 130, 972
-_PLOT, _LANE, _BAR, _AXIS = 190, 40, 20, 28
+_LANE, _BAR, _AXIS = 40, 20, 28
 _LANES = 8
 _DOTS = 120  # more would hide the line
 _LABEL = 36  # the room that a weight's label needs
@@ -18,17 +19,17 @@ _LABEL = 36  # the room that a weight's label needs
 def draw(curve: Curve) -> Markup:
     points, steps = curve.points, [point.step for point in curve.points if point.step is not None]
     by_step = len(set(steps)) == len(points)
-    place = _scale(steps if by_step else range(len(points)), _LEFT + 20, _RIGHT)
+    place = scale(steps if by_step else range(len(points)), _LEFT + 20, _RIGHT)
     xs = [place(position) for position in (steps if by_step else range(len(points)))]
     lanes = sorted(fairly(list(curve.choices))[:_LANES], key=list(curve.choices).index)
     scored = any(point.score is not None for point in points)
-    top = _PLOT if scored else 0
+    top = PLOT if scored else 0
     bottom = top + _LANE * len(lanes)
     if by_step:
-        ticks = [(place(step), f"{step:,.0f}") for step in _ticks(steps[0], steps[-1], 8) if step == int(step)]
+        marks = [(place(step), f"{step:,.0f}") for step in ticks(steps[0], steps[-1], 8) if step == int(step)]
     else:
         names, stride = short_names([point.path for point in points]), math.ceil(len(points) / 7)
-        ticks = [(x, clipped(names[point.path], 16)) for x, point in zip(xs, points, strict=True)][::stride]
+        marks = [(x, clipped(names[point.path], 16)) for x, point in zip(xs, points, strict=True)][::stride]
     unit = (curve.basis or "step") if by_step else "checkpoint"
     gone = sum(bool(point.absence) for point in points)
     facts = [f"{curve.metric} by {unit}" if scored else f"no scores for {curve.metric}" if curve.metric else ""]
@@ -42,7 +43,7 @@ def draw(curve: Curve) -> Markup:
         (_lane(name, curve.choices[name], points, xs, top + _LANE * (row + 1)) for row, name in enumerate(lanes)),
         (
             tag("text.middle" if x < _RIGHT - 30 or by_step else "text.end", text, x=x, y=bottom + 20)
-            for x, text in ticks
+            for x, text in marks
         ),
         tag("text", unit, x=0, y=bottom + 20),
     )
@@ -51,27 +52,15 @@ def draw(curve: Curve) -> Markup:
     return card(curve.source, " · ".join(filter(None, facts)), tag("div.scroll", picture), note)
 
 
-def _score_axis(low: float, high: float) -> tuple[Callable[[float], float], list[float]]:
-    """Where a score is drawn, and the scores to label."""
-    if not 0 < 30 * low < high:
-        return _scale([low, high], _PLOT - 14, 14), _ticks(low, high, 5)
-    # A loss's first values would flatten the rest.
-    first, last = math.log10(low), math.log10(high)
-    linear = _scale([first, last], _PLOT - 14, 14)
-    rounds = (factor * 10.0**power for power in range(math.floor(first), math.floor(last) + 1) for factor in (1, 3))
-    ticks = [tick for tick in rounds if low <= tick <= high]
-    return lambda score: linear(math.log10(score)), ticks[:: math.ceil(len(ticks) / 6)]
-
-
 def _plot(curve: Curve, xs: Sequence[float], chosen: set[int]) -> Iterator[Content]:
     scores = {index: point.score for index, point in enumerate(curve.points) if point.score is not None}
-    height, ticks = _score_axis(min(scores.values()), max(scores.values()))
-    for tick in ticks:
+    height, marks = score_axis(min(scores.values()), max(scores.values()))
+    for tick in marks:
         yield tag("path.grid", d=f"M{_LEFT} {height(tick):.1f}H{_WIDTH}")
         yield tag("text.end", f"{tick:.6g}", x=_LEFT - 10, y=height(tick) + 4)
     marked = [index for index in scores if index in chosen]
     if len(marked) <= _DOTS:
-        yield tag("path.drop", d="".join(f"M{xs[i]:.1f} {height(scores[i]):.1f}V{_PLOT}" for i in marked))
+        yield tag("path.drop", d="".join(f"M{xs[i]:.1f} {height(scores[i]):.1f}V{PLOT}" for i in marked))
     yield tag("polyline.curve", points=" ".join(f"{xs[i]:.1f},{height(score):.1f}" for i, score in scores.items()))
     for index in sorted(scores if len(scores) <= _DOTS else marked * (len(marked) <= _DOTS), key=chosen.__contains__):
         point, kind = curve.points[index], "chosen" if index in chosen else ""
@@ -117,18 +106,3 @@ def _range_label(weights: Mapping[int, float | None], places: Sequence[float], b
     if places[-1] > _WIDTH / 2:
         return tag("text.end.weight", text, x=places[-1] + 6, y=base - _BAR - 4)
     return tag("text.weight", text, x=places[0] - 6, y=base - _BAR - 4)
-
-
-def _scale(values: Sequence[float], start: float, end: float) -> Callable[[float], float]:
-    low, span = min(values) / 2, max(values) / 2 - min(values) / 2  # halved, so that no span overflows
-    return lambda value: start + (end - start) * ((value / 2 - low) / span if span else 0.5)
-
-
-def _ticks(low: float, high: float, most: int) -> list[float]:
-    """Round numbers within a range."""
-    least = high / most - low / most
-    if least <= max(abs(high) * 1e-7, 1e-300):
-        return [low]
-    power = 10.0 ** math.floor(math.log10(least))
-    stride = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
-    return [stride * count for count in range(math.ceil(low / stride), math.floor(high / stride) + 1)]

@@ -41,8 +41,8 @@ def card(title: str, subtitle: str, *children: Content) -> Markup:
 
 
 def table(headings: Sequence[str], rows: Iterable[Content]) -> Markup:
-    """A heading may end in a class too."""
-    cells = (tag(f"th.{kind}", text) for text, _, kind in (heading.partition(".") for heading in headings))
+    """A heading that ends in `.number` stands over numbers."""
+    cells = (tag("th.number" if h.endswith(".number") else "th", h.removesuffix(".number")) for h in headings)
     return tag("div.scroll", tag("table", tag("thead", tag("tr", cells)), tag("tbody", rows)))
 
 
