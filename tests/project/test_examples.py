@@ -1,12 +1,16 @@
-"""Each example that replaces a script is trained and built, and its outputs go to the real consumer."""
+"""Each example is trained and built, and its outputs go to the real consumer."""
 
 import contextlib
+import csv
 import importlib.util
+import json
 import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +28,12 @@ ROOT = Path(__file__).parents[2]
 def trained(project, monkeypatch):
     """Copy an example and run its `train.py`, in this process to spare an import. Gives the script's globals."""
 
-    def train(name):
-        made = shutil.ignore_patterns("runs", "build", ".ckptbuild", "ckptbuild.lock", "__pycache__")
+    def train(name, before=None):
+        made = shutil.ignore_patterns("runs", "build", ".ckptbuild", "ckptbuild.lock", "digits.npz", "__pycache__")
         shutil.copytree(ROOT / "examples" / name, project.root, ignore=made, dirs_exist_ok=True)
         monkeypatch.syspath_prepend(project.root)
         with contextlib.chdir(project.root):
+            before and before()
             return runpy.run_path("train.py", run_name="__main__")
 
     yield train
@@ -128,6 +133,50 @@ def test_gin_saved_model(project, trained, monkeypatch):
     project.write("configs/model.gin", (project / "configs/model.gin").read_text().replace("tanh", "relu"))
     states = {name: target["state"] for name, target in project.targets("status").items()}
     assert states == {"last3": "fresh", "saved": "stale", "web": "stale"}
+
+
+def test_digits(project, trained, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    sleep, saved = time.sleep, {}
+
+    def watch():
+        runpy.run_path("data.py")
+        watcher = stack.enter_context(project.spawn("watch", "-q"))
+        stack.callback(watcher.terminate)
+
+    def is_scored(step):
+        lock = project / "ckptbuild.lock"
+        return (
+            lock.exists()
+            and all(
+                f'"{name}"' in lock.read_text()
+                for name in [f"runs/step-{step}.safetensors", *[f"mean3@{step}"] * (step >= 300)]
+            )
+            and project.run("status", "--check", code=None).code == 0
+        )
+
+    def wait_for_the_scores(seconds):
+        """In place of the trainer's pause, so that a slow machine loses no checkpoint."""
+        step = 100 * (len(saved) + 1)
+        saved[step] = load_file(project / f"runs/step-{step}.safetensors")
+        deadline = time.monotonic() + 120
+        while not (step < 300 or is_scored(step)):
+            assert time.monotonic() < deadline
+            sleep(0.1)
+
+    with contextlib.ExitStack() as stack, monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", lambda s: wait_for_the_scores(s) if s == 2 else sleep(s))
+        trained("digits", watch)
+    assert set(project.states().values()) == {"fresh"} and len(list(project.root.glob("runs/*"))) == 3
+    rows = list(csv.DictReader((project / "build/val.csv").read_text().splitlines()))
+    wanted = [f"runs/step-{step}.safetensors" for step in saved] + [f"mean3@{step}" for step in list(saved)[2:]]
+    assert sorted(row["candidate"] for row in rows) == sorted(wanted) and len(saved) == 20
+    best = min(rows, key=lambda row: float(row["loss"]))
+    taken = [int(best["step"]) - back for back in ((200, 100, 0) if "@" in best["candidate"] else (0,))]
+    for name, values in load_file(project / "build/ship.safetensors").items():
+        assert same(values.numpy(), mean([saved[step][name].numpy() for step in taken]))
+    command = [sys.executable, "evaluate.py", "build/ship.safetensors", "test"]
+    assert json.loads(subprocess.check_output(command, cwd=project.root))["accuracy"] > 0.9
 
 
 def test_the_manifests_in_the_manual_are_valid(project):
