@@ -44,7 +44,7 @@ class Export(Streaming):
             raise BadOption("base", f"the format {asked.name} is converted from one checkpoint", "remove 'base'")
         for name in options.from_:
             if not options.best and isinstance(sweep := self.names.get(name), list) and len(sweep) > 1:
-                remedy = f"name one, as in 'from: {sweep[-1]}', or give the export a matrix of its own"
+                remedy = f"name one, as in 'from: {sweep[-1]}', choose by 'best', or give the export a matrix"
                 raise BadOption("from", f"'{name}' stands for {len(sweep)} targets, and an export takes one", remedy)
         if asked.as_folder and (not by_suffix if options.output else sharded):
             self.format = formats.named(asked.as_folder)
