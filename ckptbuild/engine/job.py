@@ -63,6 +63,8 @@ class Job:
             except Missing as missing:
                 self.missing = missing.args[0]
                 self.outcome.reasons = [f"it needs {listing(self.missing, 3)}"]
+            if self.concluded and self.record and not self.settings.dry_run:
+                self.workspace.sweep(self.workspace.entry(self.record["output"]).path)
             if self.is_unpublished():
                 self.outcome.state, self.outcome.reasons = "stale", ["not published yet"]
 
@@ -90,8 +92,6 @@ class Job:
             if plan.needs:
                 record["needs"] = self._rows(plan.needs, record["needs"])
             self.conclude(record, "fresh")
-            if not self.settings.dry_run:
-                workspace.sweep(plan.output.path)
         elif keep := self._outranked(plan):
             self._keep(keep)
         else:

@@ -246,3 +246,36 @@ def test_the_check_of_the_order_misses_no_fsync(tmp_path):
     for flush in flushes:
         with pytest.raises(AssertionError):
             assert_durable([call for call in calls if call is not flush], project.root)
+
+
+CHOOSING = """
+averages: {lawa: {from: run/, last: 2, sliding: true, keep: false}}
+evaluations: {val: {from: lawa, run: 'cksum < ${checkpoint} | cut -c1-5'}}
+exports: {ship: {from: val, best: {metric: score, mode: MODE}, format: safetensors}}
+"""
+
+
+def sweep_of_choosing(folder, mode):
+    """Two new windows are made in one pass and scored. Under one mode or the other, a new one wins."""
+    start = Project(folder / "start")
+    start.manifest(CHOOSING.replace("MODE", mode))
+    save(start, 1, 2)
+    start.run()
+    save(start, 3, 4)
+    (start / "run/step-1.safetensors").unlink()
+    clean = copy_of(start, folder / "clean")
+    calls = list(filter(faults.is_change, traced(clean)))
+    assert len(content(clean / "build/val.csv").splitlines()) == 4
+    for number, call in enumerate(calls):
+        project = copy_of(start, folder / "struck")
+        faults.killed(project, faults.at(number, faults.is_change, faults.die))
+        for name in ("build/ship.safetensors", "build/val.csv"):
+            assert content(project / name) in (content(start / name), content(clean / name)), call
+        project.run()
+        assert content(project / "build") == content(clean / "build"), (number, call, os.listdir(project / "build"))
+        assert set(project.states().values()) == {"fresh"}, call
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_the_winner_and_the_scores_outlast_a_kill_at_every_point(worker, tmp_path, mode):
+    worker(sweep_of_choosing, tmp_path, mode)

@@ -4,6 +4,7 @@ Each save has a 1 in a place of its own, so any output shows which saves it was 
 """
 
 import hashlib
+import itertools
 import os
 import random
 import shutil
@@ -242,3 +243,29 @@ def test_ordinary_life_leaves_no_backup(project, seed):
         assert history.command("build").code == 0
         assert {row["state"] for row in history.command("build").json["targets"]} == {"fresh"}
         assert not [name for name in history.files() if ".bak" in name]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_best_candidate_ever_scored_is_shipped(project, seed):
+    """Whatever becomes of the checkpoints, with each candidate scored once and no backup."""
+    history, seen = History(project, seed), set()
+    choose = history.random.choice
+    project.manifest(f"""
+        sources: {{run: runs/a}}
+        averages: {{lawa: {{from: run, last: 2, sliding: true, keep: false}}}}
+        evaluations: {{val: {{from: [run, lawa], run: '{EVALUATE} | tee -a calls'}}}}
+        exports: {{ship: {{from: val, best: {{metric: score, mode: min}}, format: safetensors}}}}
+    """)
+    for _ in range(8):
+        if words := choose([[], [], [], ["clean"], ["val"], ["lawa"]]):
+            print(words, project.run(*words).err)
+        print(project.run().err)
+        present = history.present["a"]
+        seen |= {frozenset(pair) for pair in (*zip(present), *itertools.pairwise(present))}
+        shipped = saves_in((project / "build/ship.safetensors").read_bytes())
+        assert soup_score(shipped) == min(map(soup_score, seen))
+        assert len((project / "build/val.csv").read_text().splitlines()) - 1 == len(seen)
+        assert len((project / "calls").read_text().splitlines()) == len(seen)
+        assert len(history.files()) <= 3 and not [name for name in history.files() if ".bak" in name]
+        assert set(project.states().values()) == {"fresh"}
+        history.apply(history.random.choices(["rotate"] * 4 + ["touch", "move", "forget"], k=choose([1, 2, 3])))
