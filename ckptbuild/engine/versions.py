@@ -3,7 +3,6 @@
 So a cache is asked without a download. No path is stored, since one may hold a value from the environment.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from ckptbuild.engine.target import Input
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Seen, is_url, store_of
 from ckptbuild.storage.memo import Memo
+from ckptbuild.storage.prefixes import common_prefix
 
 
 def remote(inputs: Sequence[Input]) -> list[Input]:
@@ -31,7 +31,7 @@ def describe(inputs: Sequence[Input]) -> list[Any]:
 
 def _edit(start: str, path: str) -> tuple[int, str]:
     """How much of `start` to keep, and what to add, to get `path`."""
-    kept = len(os.path.commonprefix([start, path]))  # noqa: RUF071
+    kept = len(common_prefix([start, path]))
     return kept, path[kept:]
 
 

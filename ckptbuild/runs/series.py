@@ -15,6 +15,7 @@ from ckptbuild.runs.names import Name
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.source import MOST_SUGGESTIONS, Ambiguous, Source
 from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.prefixes import common_prefix
 
 # What the caller does with the members: takes them by their order, combines or ranks them, or only lists them.
 Use = Literal["ordered", "combined", "listed"]
@@ -202,7 +203,7 @@ def _outright(source: Source, listed: Sequence[tuple[str, Save]]) -> list[Member
     if not listed:
         return []
     saves = [save for _, save in listed]
-    shared = os.path.commonprefix([os.path.dirname(save.entry.path) + os.sep for save in saves])  # noqa: RUF071
+    shared = common_prefix([os.path.dirname(save.entry.path) + os.sep for save in saves])
     top = Entry(shared.rpartition(os.sep)[0])
     named, placed = _named(saves, top), dict[Save, Member]()
     groups: dict[object, dict[Save, Name]] = {}
@@ -225,7 +226,7 @@ def _outright(source: Source, listed: Sequence[tuple[str, Save]]) -> list[Member
 def _unglobbed(source: Source, given: list[Member], use: Use) -> list[Member]:
     """Undo what a shell's `run/*` does to a run: step 10 before step 2, and `last.ckpt` beside what it repeats."""
     folders = [os.path.dirname(member.entry.path) + os.sep for member in given]
-    top = Entry.at(os.getcwd(), os.path.commonprefix(folders).rpartition(os.sep)[0] or os.sep)  # noqa: RUF071
+    top = Entry.at(os.getcwd(), common_prefix(folders).rpartition(os.sep)[0] or os.sep)
     where = Found([member.save for member in given], top, "glob")
     found = arrange(source._replace(paths=[top.label]), top.label, where)
     if extra := [one.save for one in found.left_out if one.state in ("repeat", "no weights")]:

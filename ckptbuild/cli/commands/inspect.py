@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import textwrap
 from collections import Counter
 from typing import Any
@@ -13,6 +12,7 @@ from ckptbuild.api.runs import Inspection, Sighting
 from ckptbuild.cli.reply import Reply, counted, size_text, table
 from ckptbuild.errors import listing
 from ckptbuild.runs.member import Member
+from ckptbuild.storage.prefixes import common_prefix
 from ckptbuild.tensors.checkpoint import Role
 
 _COLUMNS = 4  # of scores
@@ -102,7 +102,7 @@ def _head(data: dict[str, Any], scores: list[scoring.Score]) -> str:
 
 def _rows(sightings: list[Sighting], scores: list[scoring.Score], clock: str) -> str:
     """The folder that they share is given once."""
-    folder = os.path.commonprefix([one.save.entry.label for one in sightings]).rpartition("/")  # noqa: RUF071
+    folder = common_prefix([one.save.entry.label for one in sightings]).rpartition("/")
     shared = folder[0] + folder[1]
     rows = [["checkpoint", {"epoch": "epoch", "": "number"}.get(clock, "step"), *(s.name for s in scores), ""]]
     for save, member, state, problem in sightings:

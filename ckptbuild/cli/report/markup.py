@@ -1,10 +1,10 @@
 """HTML and SVG in which every plain string is text, and the small parts that the page's sections share."""
 
 import html
-import os
 from collections.abc import Iterable, Sequence
 
 from ckptbuild.cli.reply import printable
+from ckptbuild.storage.prefixes import common_prefix
 
 
 class Markup(str):
@@ -58,7 +58,7 @@ def bar(share: float, kind: str = "") -> Markup:
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:
     """Each path without the folders that all of them share."""
-    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071 (a path may be a URL)
+    shared = common_prefix(list(paths)).rfind("/") + 1
     return {path: path[shared:] for path in paths}
 
 

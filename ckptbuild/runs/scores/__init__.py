@@ -16,6 +16,7 @@ from ckptbuild.runs.scores.logs import Log, Logs, around
 from ckptbuild.runs.source import Ambiguous
 from ckptbuild.storage import globs
 from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.prefixes import common_prefix
 
 
 class Scores(NamedTuple):
@@ -104,7 +105,7 @@ def _origin(metric: str, name: str, place: str) -> str:
 def _in_names(members: Sequence[Member], metric: str, stored: bool) -> dict[Save, float]:
     """A folder's name may give a setting, as in bs8_acc4. It counts only where nothing else tells them apart."""
     paths = [member.entry.spelled for member in members]
-    shared = os.path.commonprefix(paths).count("/")  # noqa: RUF071
+    shared = common_prefix(paths).count("/")
     other = "".join(
         rf"(?<!{word}[-_])" for word in ("val", "valid", "train", "test", "eval", "ema")
     )  # val_loss is not loss
@@ -139,7 +140,7 @@ def nearby_logs(members: Sequence[Member]) -> dict[Member, Logs]:
     folders: dict[object, str] = {}
     for member in members:
         own = os.path.dirname(member.entry.path) + os.sep
-        folders[member.run.identity] = os.path.commonprefix([folders.get(member.run.identity, own), own])  # noqa: RUF071
+        folders[member.run.identity] = common_prefix([folders.get(member.run.identity, own), own])
     made: dict[object, Logs] = {}
     result = {}
     for member in members:
@@ -211,7 +212,7 @@ def _nearness(member: Member, log: Log) -> tuple[int, int]:
     """How many folders lead to both, and how many names their paths share after those."""
     own = member.entry.path.split(os.sep)[:-1]
     parts = (os.path.splitext(log.path)[0] if log.columns else log.path).split(os.sep)
-    shared = len(os.path.commonprefix([own, parts]))  # noqa: RUF071
+    shared = len(common_prefix([own, parts]))
     return shared, len(set(own[shared:]) & set(parts[shared:]))
 
 

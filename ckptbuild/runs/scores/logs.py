@@ -10,6 +10,7 @@ from typing import Any
 from ckptbuild.errors import BadFile
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.memo import Memo
+from ckptbuild.storage.prefixes import common_prefix
 
 _DEPTH, _MOST_LOOKS = 4, 3000
 # A folder of this name holds only a run's checkpoints, so the run's logs may lie beside it.
@@ -100,7 +101,7 @@ class Logs:
 
     def names(self) -> list[str]:
         """A tag has only those folders in its name that tell it from the others."""
-        shared = os.path.commonprefix([name for _, name, _ in self.events.values()]).rfind("/") + 1  # noqa: RUF071
+        shared = common_prefix([name for _, name, _ in self.events.values()]).rfind("/") + 1
         tags = (name[shared:] + tag for _, name, files in self.events.values() for f in files for tag in self._tags(f))
         return list(dict.fromkeys([*(column for table in self.tables for column in self.columns(table)), *tags]))
 

@@ -1,0 +1,16 @@
+"""What paths, URLs or lists start with. Python 3.15 deprecates `os.path.commonprefix`."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+S = TypeVar("S", bound=Sequence[Any])
+
+
+def common_prefix(items: Sequence[S]) -> S:
+    """The longest start that all share, element by element. It is '' where there are none."""
+    if not items:
+        return cast(S, "")
+    ordered: Sequence[Any] = items
+    first, last = min(ordered), max(ordered)
+    length = next((index for index, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    return cast(S, first[:length])
