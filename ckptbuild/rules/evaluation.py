@@ -155,7 +155,7 @@ class Evaluation(Rule):
         from ckptbuild.rules.running import gaps
 
         if missed:
-            progress.notice(f"no score for {listing(missed, 3)}, which went before this command could score it")
+            progress.notice(f"no score for {listing(missed, 3)}: deleted or changed before this command gave one")
         steps: dict[str, list[int]] = {}
         for row in (row for row in rows if row["step"] is not None):
             target = context.workspace.targets.get(row["candidate"])
