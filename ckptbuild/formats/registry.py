@@ -49,6 +49,19 @@ class TfliteOptions(InChild):
     quantize: Literal["float16", "int8"] | None = option("How weights are stored; int8 is dynamic-range quantisation.")
 
 
+# The converter's types, and then those that llama-quantize makes with no importance matrix.
+GgufType = Literal[
+    "auto", "f32", "f16", "bf16", "q8_0", "tq1_0", "tq2_0",
+    "q2_k", "q3_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_0", "q4_1", "q4_k", "q4_k_s", "q4_k_m", "q5_0", "q5_1", "q5_k",
+    "q5_k_s", "q5_k_m", "q6_k", "iq3_s", "iq3_m", "iq4_nl", "iq4_xs", "mxfp4_moe",
+]  # fmt: skip
+
+
+class GgufOptions(InChild):
+    llama_cpp: str = option("The folder of llama.cpp's source.", required=True, minLength=1)
+    quantize: GgufType | None = option("A type of llama.cpp's converter or of llama-quantize. Default: auto, 16 bits.")
+
+
 FORMATS = [
     Format(
         "torch",
@@ -134,6 +147,13 @@ FORMATS = [
         export=(TfliteOptions,),
         about="a LiteRT model, from a SavedModel",
         converter=Converter("tflite_model", "saved_model", "SavedModel", ("tensorflow", "ai_edge_litert")),
+    ),
+    Format(
+        "gguf",
+        suffixes=(".gguf",),
+        export=(GgufOptions,),
+        about="a file for llama.cpp, from a Hugging Face folder or an adapter with `base`",
+        converter=Converter("gguf_model", "huggingface", "", ("transformers",)),
     ),
     Format("keras", "keras", own_suffixes=(".weights.h5", ".h5", ".keras")),
     Format("orbax", "orbax", nested=True, completing=True),

@@ -52,7 +52,7 @@ def tensorflow() -> Any:
 
 def function(key: str, name: str) -> Callable[[], Any]:
     """What `pkg.mod:fn` or `file.py:fn` names. `key` is the manifest's."""
-    _watch_imports()
+    watch_imports()
     sys.path.insert(0, str(_PROJECT))
     place, _, attribute = name.rpartition(":")
     found: object = _import_file(key, place) if place.endswith(".py") else _import_module(key, place)
@@ -63,7 +63,7 @@ def function(key: str, name: str) -> Callable[[], Any]:
     return found
 
 
-def _watch_imports() -> None:
+def watch_imports() -> None:
     """Compile the user's files afresh: Python would trust a `.pyc` after an edit of the same size and second."""
     cached = SourceFileLoader.get_code
 

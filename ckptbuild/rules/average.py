@@ -20,7 +20,7 @@ from ckptbuild.storage.entries import Entry
 if TYPE_CHECKING:
     from ckptbuild.rules.actions.averaging import Averaging
 
-_FOREIGN = (".gguf", ".pb", ".weights.json")
+_FOREIGN = (".pb", ".weights.json")
 
 
 class Average(Streaming):
