@@ -178,7 +178,7 @@ class Evaluation(Rule):
         try:
             scores = evaluator.known(row["key"]) or evaluator.run(entry.path)
         finally:
-            verify([entry])  # a score of a checkpoint that was replaced meanwhile is no score of this one
+            _check_unchanged(entry)
         if clash := scores.keys() & set(_COLUMNS):
             raise Error(f"it printed a score called '{min(clash)}', which is a column of its own", "rename it")
         evaluator.remember(row["key"], scores)
@@ -256,6 +256,17 @@ def ranked(rows: list[Row], best: Best) -> list[Row]:
     """Those that have the score, best first. Ties go to the later."""
     scored = [row for row in reversed(rows) if row["scores"].get(best.metric) is not None]
     return sorted(scored, key=lambda row: row["scores"][best.metric] * (1 if best.mode == "min" else -1))
+
+
+def _check_unchanged(entry: Entry) -> None:
+    """A score of a checkpoint that changed meanwhile is no score of this one. If it is still there, it may yet win."""
+    try:
+        verify([entry])
+    except InputChanged:
+        if stamp_of(entry.afresh()) is None:
+            raise
+        remedy = "if the command writes into it, write elsewhere; otherwise build again"
+        raise Error("it changed while the command ran", remedy) from None
 
 
 def line_of(row: Row) -> str:

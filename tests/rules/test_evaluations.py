@@ -244,13 +244,23 @@ def test_a_trainer_that_outruns_the_builds_leaves_a_notice(project):
     assert "gap between steps 4 and 7" in project.build()["val"]["notices"][0]
 
 
-def test_a_checkpoint_that_goes_before_its_turn_is_named(project):
-    project.write("eval.py", SCRIPT + "    if w == 1: os.remove('run/step-2.safetensors')")
+@pytest.mark.parametrize("during", [1, 2])
+def test_a_checkpoint_that_goes_before_it_has_a_score_is_named(project, during):
+    project.write("eval.py", SCRIPT + f"    if w == {during}: os.remove('run/step-2.safetensors')")
     project.manifest(f"evaluations: {{val: {{from: run/, run: {RUN}}}}}")
     save_run(project, [1, 2, 3])
     project.run()
     save_run(project, [4])
     assert "no score for run/step-2.safetensors" in project.run().err
+
+
+def test_a_command_that_writes_into_its_candidates_fails(project):
+    project.write("eval.py", "import sys; open(sys.argv[1] + '/results.json', 'w'); print('{\"loss\": 1}')")
+    project.manifest(CURVE)
+    for step in (1, 2):
+        save(project, f"run/checkpoint-{step}/model.safetensors", step)
+        project.write(f"run/checkpoint-{step}/config.json", "{}")
+    assert "run/checkpoint-2, lawa@2 could not be scored: it changed while" in project.failure()
 
 
 @pytest.mark.parametrize("sliding", ["true", "false"])
