@@ -191,13 +191,11 @@ def _check_outputs(
 
     owners: dict[str, str] = {}
 
+    @cache
     def owner_above(path: str) -> str | None:
         """The target whose output is or holds a path."""
-        while path not in owners:
-            path, name = os.path.split(path)
-            if not name:
-                return None
-        return owners[path]
+        folder, name = os.path.split(path)
+        return owners.get(path) or (owner_above(folder) if name else None)
 
     def refuse(name: str, message: str) -> Exception:
         return document.error((*declared[name].path, "output"), message)
@@ -214,7 +212,7 @@ def _check_outputs(
     for path in protected:
         if other := owner_above(place(path)):
             raise refuse(other, f"its output would replace {relative(root, path)}; give it a path of its own")
-    for name, pattern in dict.fromkeys((name, pattern) for name, rule in rules.items() for pattern in rule.paths()):
+    for pattern, name in {pattern: name for name in reversed(list(rules)) for pattern in rules[name].paths()}.items():
         fixed = resolve(root, globs.fixed_part(pattern))
         if other := owner_above(place(fixed)) or owner_above(real(fixed)):
             remedy = "give it another 'output'" if other == name else f"name '{other}' in place of the path"

@@ -5,7 +5,9 @@ The text has a slot where each value goes. Text that bash would refuse is read a
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 from ckptbuild import limits
 from ckptbuild.errors import Error
@@ -24,7 +26,9 @@ _PREFIXES = {"!", "{", ")", "if", "then", "elif", "else", "while", "until", "do"
 _REDIRECTION = re.compile(r"\d*(<<<|<<-?|&?>>|&>|[<>][&|>]?)(?!\()[ \t]*")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]")
 _PARAMETER = re.compile(r"[#!]?([\w\0]+|[@*#?$!-])?")
+_PLAIN = re.compile(r"[\w./=-]+")  # these mean nothing special anywhere in a word
 _END = "_CKPTBUILD_END"
+_compiled: Callable[[str | re.Pattern[str]], re.Pattern[str]] = cache(re.compile)  # quicker than the cache in `re`
 
 
 def slot(number: int) -> str:
@@ -105,7 +109,7 @@ class _Reader:
         self.pending: list[tuple[SimpleCommand, str, bool, int, int]] = []  # here-documents that begin on the next line
 
     def take(self, pattern: str | re.Pattern[str]) -> re.Match[str] | None:
-        if match := re.compile(pattern).match(self.text, self.at):
+        if match := _compiled(pattern).match(self.text, self.at):
             self.at = match.end()
         return match
 
@@ -191,7 +195,9 @@ class _Reader:
         self.descend(1)
         word = ""
         while self.at < len(self.text) and self.text[self.at] not in stops:
-            if value := self.take(r"(\\?)(\0\d+\0)"):
+            if plain := self.take(_PLAIN):
+                word += plain[0]
+            elif value := self.take(r"(\\?)(\0\d+\0)"):
                 self.note(value[2], quote or ("" if singles else "{"), escaped=bool(value[1]))
                 word += value[2]
             elif escape := self.take({'"': r'\\([$`"\\\n])', "<<": r"\\([$`\\\n])"}.get(quote, r"(?s)\\(.)")):

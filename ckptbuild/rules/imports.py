@@ -1,6 +1,5 @@
 """The project's files that some Python imports, found by reading it."""
 
-import hashlib
 import os
 import re
 import warnings
@@ -40,7 +39,7 @@ def of_module(root: str, name: str, folders: Sequence[str], memo: Memo) -> list[
 
 def of_code(root: str, code: str, folders: Sequence[str], memo: Memo) -> list[str]:
     source = os.fsencode(code)
-    key = f"imports of code {hashlib.sha256(source).hexdigest()}"  # the code may hold a secret
+    key = f"imports of code {_sha256(source)}"  # the code may hold a secret
     if (parsed := memo.get(key)) is None:
         memo.put(key, parsed := _parse(source), {})
     return of_source(root, parsed, folders, memo)
@@ -53,7 +52,7 @@ def of_source(root: str, start: str | Parsed, folders: Sequence[str], memo: Memo
         search = _ImportSearch(top, [*folders, root, os.path.join(root, "src")], memo)
         return search.run(start, None) if isinstance(start, str) else search.run(os.path.join(folders[0], "-"), start)
 
-    where = hashlib.sha256(os.fsencode("\0".join([str(start), *folders]))).hexdigest()
+    where = _sha256(os.fsencode("\0".join([str(start), *folders])))
     return memo.recall(f"imported {where}", Entry(root), compute)
 
 
@@ -145,3 +144,9 @@ def _parse(source: bytes) -> Parsed:
             case ast.Call(ast.Attribute(ast.Attribute(ast.Name("sys"), "path"), "insert" | "append")):
                 added.append("/".join(strings(node)).lstrip("/"))
     return [sorted(set(modules)), added]
+
+
+def _sha256(data: bytes) -> str:
+    import hashlib  # slow to import, and most commands run no Python
+
+    return hashlib.sha256(data).hexdigest()

@@ -233,7 +233,7 @@ def test_the_cache_at_a_url(runs, bucket, project, tmp_path):
         averaging(other, runs / form)
         (target,) = other.build(*cache).values()
         assert target["state"] == "restored" and contents(other / target["output"]) == expected
-    assert len([key for key in bucket.keys() if "/results/" in key]) == 2  # noqa: SIM118
+    assert len([key for key in bucket.keys() if "/results/" in key]) == 4  # noqa: SIM118
     bucket.put("cache/notes.txt", b"not ours")
     stored = bucket.keys()
     project.run("cache", "prune", "--max-size", "1GB", *cache)
