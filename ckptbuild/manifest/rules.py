@@ -212,7 +212,7 @@ def _check_outputs(
     for path in protected:
         if other := owner_above(place(path)):
             raise refuse(other, f"its output would replace {relative(root, path)}; give it a path of its own")
-    for pattern, name in {pattern: name for name in reversed(list(rules)) for pattern in rules[name].paths()}.items():
+    for pattern, name in {path: user for user in reversed(list(rules)) for path in rules[user].paths()}.items():
         fixed = resolve(root, globs.fixed_part(pattern))
         if other := owner_above(place(fixed)) or owner_above(real(fixed)):
             remedy = "give it another 'output'" if other == name else f"name '{other}' in place of the path"
