@@ -19,6 +19,10 @@ class Error(Exception):
     def problem(self) -> str:
         return f"{self.place}: {self.fact}" if self.place else str(self.fact)
 
+    def about(self, place: object) -> str:
+        """The problem, for a text that has already named a place."""
+        return str(self.fact) if self.place == str(place) else self.problem
+
 
 class UsageError(Error):
     """A mistake in the manifest or the arguments."""

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from ckptbuild.errors import Error
 from ckptbuild.storage.entries import Entry, is_url
@@ -46,6 +45,8 @@ def base_named_by(adapter: Entry, root: str, memo: Memo) -> str:
         return folders[0]
     if not HUB_NAME.fullmatch(name):
         raise Error(config, f"its base, {name}, is no folder here", "give 'base' the model's path")
+    from urllib.parse import quote  # slow to import, and a no-op seldom comes here
+
     return f"hf://{name}@{quote(revision, safe='')}" if revision else f"hf://{name}"
 
 

@@ -28,7 +28,7 @@ _PLAIN = re.compile(r"[\w./][\w./-]*", re.ASCII)
 def init(manifest: str, path: str | None) -> str:
     """Write a manifest for the run at `path`, or for the only run below this folder. Returns its text."""
     if os.path.lexists(manifest):
-        raise UsageError(f"{manifest}: it exists already; edit it, or name another file with -f")
+        raise UsageError(manifest, "it exists already", "edit it, or name another file with -f")
     path, root = path or _only_folder(), os.path.dirname(os.path.abspath(manifest))
     try:
         lines = mergekit.lines(path, root) if mergekit.is_config(path) else list(_lines(Inspection(path), root))
@@ -45,7 +45,7 @@ def init(manifest: str, path: str | None) -> str:
     try:
         Document(manifest, text)
     except UsageError as error:
-        raise Error(f"{path}: a manifest can hold only names that are UTF-8; rename it, or link to it") from error
+        raise Error(path, "a manifest can hold only names that are UTF-8", "rename it, or link to it") from error
     with open(manifest, "x", encoding="utf-8", newline="\n") as file:
         file.write(text)
     return text
@@ -55,7 +55,7 @@ def _only_folder() -> str:
     try:
         found = Inspection(".")
     except TooFew:
-        raise UsageError("there is no checkpoint below this folder; name the run: ckptbuild init RUN") from None
+        raise UsageError("there is no checkpoint below this folder", "name the run: ckptbuild init RUN") from None
     paths = [found.listing.path_of(run) for run in found.listing.runs]
     folders = sorted(
         {
@@ -64,7 +64,7 @@ def _only_folder() -> str:
         }
     )
     if len(folders) > 1:
-        raise UsageError(f"there are checkpoints in {listing(folders)}; name one run: ckptbuild init RUN")
+        raise UsageError(f"there are checkpoints in {listing(folders)}", "name one run: ckptbuild init RUN")
     return paths[0] if len(paths) == 1 and isinstance(paths[0], str) and os.path.isdir(paths[0]) else folders[0]
 
 
@@ -82,7 +82,7 @@ def _lines(found: Inspection, root: str) -> Iterator[str]:
         members = [member for member in run if not member.aside]
         ordered = len({member.run.identity for member in run}) == 1 and bool(run[-1].run.evidence)
         if not members[-1].save.facts(hold=True).weights:
-            raise Error(f"{members[-1].entry}: it holds no floating weights to average; check the path")
+            raise Error(members[-1].entry, "it holds no floating weights to average", "check the path")
         sound = [member for member in members if not member.save.fault()]
         if ordered:
             select.select(

@@ -1,6 +1,6 @@
 """The command line: arguments in, and outcomes drawn as text, JSON or HTML."""
 
-import gc
+import atexit
 import importlib
 import json
 import os
@@ -75,11 +75,13 @@ def _stop_on_signals() -> None:
 
 def run() -> NoReturn:
     """The program."""
+    code = 1
+    atexit.register(lambda: os._exit(code))  # it comes last, and spares the interpreter taking itself apart
     _stop_on_signals()
     try:
         code = main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `ckptbuild inspect model.pt | head`
         os._exit(1)
-    gc.freeze()  # spares the interpreter a last search for cycles
+    sys.stderr.flush()
     sys.exit(code)

@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from textwrap import indent
 from typing import TYPE_CHECKING, Self, TextIO
 
 from ckptbuild.cli.reply import Reply, measured, printable, ranking, size_text, table, tally
@@ -79,10 +78,8 @@ class Display(Listener):
         elif not self.args.quiet and (outcome.state != "fresh" or outcome.published or self.fresh_too):
             self.say(line(outcome, self.width), sys.stderr if self.args.json else sys.stdout)
         if outcome.scores and not self.args.quiet and (outcome.state != "fresh" or self.args.verbose):
-            self.say(
-                indent(table(ranking(outcome, None if self.args.verbose else _RANKED)), "    "),
-                sys.stderr if self.args.json else sys.stdout,
-            )
+            lines = table(ranking(outcome, None if self.args.verbose else _RANKED)).splitlines()
+            self.say("\n".join(f"    {one}" for one in lines), sys.stderr if self.args.json else sys.stdout)
 
     def reply(self, outcomes: Sequence[Outcome]) -> Reply:
         if summary := getattr(self.args, "summary", None):

@@ -38,6 +38,7 @@ class Job:
         self.missing: list[str] = []  # the outputs that it needs and that were not kept
         self.shared: set[str] = set()  # the inputs that it can read along with other jobs
         self.concluded = False  # whether `record` describes its output
+        self.making = False  # from then on, its staging folder is in use
         self.began = time.monotonic()
         self.outcome = Outcome(target.name, "stale")
         if self.record:
@@ -63,8 +64,6 @@ class Job:
             except Missing as missing:
                 self.missing = missing.args[0]
                 self.outcome.reasons = [f"it needs {listing(self.missing, 3)}"]
-            if self.concluded and self.record and not self.settings.dry_run:
-                self.workspace.sweep(self.workspace.entry(self.record["output"]).path)
             if self.is_unpublished():
                 self.outcome.state, self.outcome.reasons = "stale", ["not published yet"]
 
@@ -91,7 +90,7 @@ class Job:
             record["inputs"] = self._rows(plan.inputs, record["inputs"])
             if plan.needs:
                 record["needs"] = self._rows(plan.needs, record["needs"])
-            self.conclude(record, "fresh")
+            self._leave(record, plan.output)
         elif keep := self._outranked(plan):
             self._keep(keep)
         else:
@@ -126,10 +125,16 @@ class Job:
             self.progress.notices.append(f"kept: {keep.reason}")
         self.workspace.final.add(self.target.name)
         self.outcome.reasons = []
-        self.conclude(keep.record, "fresh")
+        self._leave(keep.record, self.workspace.entry(keep.record["output"]))
+
+    def _leave(self, record: Record, output: Entry) -> None:
+        self.conclude(record, "fresh")
+        if not self.settings.dry_run and not self.making:
+            self.workspace.sweep(output.path)
 
     def make(self, *, sum_only: bool = False) -> None:
         """Leave the outcome built, restored, failed or after all fresh. `sum_only` leaves the output as it is."""
+        self.making = True
         with self.attempt():
             if self.concluded:
                 self.outcome.state, self.outcome.reasons = "fresh", []

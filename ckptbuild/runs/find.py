@@ -69,7 +69,7 @@ class Finder:
             )
         scan = _Scan(self, entry)
         if (kind := scan.kind(entry)) == _SHARD:
-            raise BadFile(f"{entry}: it is one shard of a model; name its folder, {entry.parent}")
+            raise BadFile(entry, "it is one shard of a model", f"name its folder, {entry.parent}")
         if kind not in ("", _UNUSABLE) and (whole or not scan.is_run(entry)):
             return Found([Save(entry, self.memo)], entry.afresh().parent, "outright")
         if entry.is_folder():
@@ -83,7 +83,7 @@ class Finder:
             raise InputChanged(entry.label)
         beside = entry.afresh().parent.names() if entry.spelled == entry.label else []
         raise NoCheckpoints(
-            f"{entry}: no such file or folder; {suggest(entry.name, beside) if beside else 'check the path'}"
+            entry, "no such file or folder", suggest(entry.name, beside) if beside else "check the path"
         )
 
 
@@ -166,7 +166,7 @@ class _Scan:
             kind = self.kind(entry)
             if kind == _SHARD:
                 if not self.kind(folder := entry.parent.afresh()):
-                    raise BadFile(f"{entry}: it is one shard of a model, and its folder has no index; copy them all")
+                    raise BadFile(entry, "it is one shard of a model, and its folder has no index", "copy them all")
                 found.append(folder)
             elif kind not in ("", _UNUSABLE, _STATE) and not self.is_run(entry):
                 found.append(entry)
@@ -224,7 +224,7 @@ class _Scan:
                 whole = result[holder.path] = Save(holder.afresh(), self.memo)
                 if len(own := parts.get(holder.path, set())) < len(wanted):
                     lacking = listing(sorted(set(wanted) - own))
-                    whole.damage = Unfinished(f"{holder}: it lacks {lacking}, which its peers have; leave it out")
+                    whole.damage = Unfinished(holder, f"it lacks {lacking}, which its peers have", "leave it out")
         return list(result.values())
 
 

@@ -70,7 +70,7 @@ def as_told(save: Save, spec: str) -> int | None:
         # The name first, so that a short pattern does not find a number in a folder above.
         found = re.search(spec, save.entry.name) or re.search(spec, save.entry.spelled)
         if found and not (found[1] or "").isdecimal():
-            raise Error(f"{save.entry}: 'step' finds '{found[1]}', which is no whole number; change the regex")
+            raise Error(save.entry, f"'step' finds '{found[1]}', which is no whole number", "change the regex")
         return int(found[1]) if found else None
 
     def stored(checkpoint: Any) -> list[int | None]:

@@ -104,7 +104,7 @@ def _require(found: int, asked: int, key: str, options: Selection) -> None:
         key, asked = ("at_least", options.at_least) if options.at_least else (key, asked)
         there = "there is only 1" if found == 1 else f"there are only {found}"
         remedy = "lower it" if key == "at_least" else "lower it, or accept fewer with 'at_least'"
-        raise TooFew(f"'{key}' asks for {asked} checkpoints, and {there}; {remedy}")
+        raise TooFew(f"'{key}' asks for {asked} checkpoints, and {there}", remedy)
 
 
 def _best(root: str, members: list[Member], run: Sequence[Member], best: Best, options: Selection) -> list[Member]:
@@ -117,7 +117,7 @@ def _best(root: str, members: list[Member], run: Sequence[Member], best: Best, o
     found.values.update((member.save, member.score) for member in members if member.score is not None)
     ranked = sorted((sign * found.values[m.save], -index) for index, m in enumerate(members) if m.save in found.values)
     if not ranked:
-        raise TooFew(f"no checkpoint has a score for '{metric}'; {found.remedy}")
+        raise TooFew(f"no checkpoint has a score for '{metric}'", found.remedy)
     if unscored := [member.entry.label for member in members if member.save not in found.values]:
         notice(f"left out, having no score for '{metric}': {listing(unscored)}")
     _require(len(ranked), count, "best", options)

@@ -131,9 +131,8 @@ def _unfinished(save: Save, newest: bool) -> str:
     entry, fault = save.entry, save.fault(hold=newest)
     # What is not recognised yet, among peers that are, has only just been begun.
     begun = fault is not None and (entry.open().size < 64 if entry.is_file() else not _holds_weights(save))
-    if isinstance(fault, Unfinished) or (begun and not formats.identify(entry)):
-        fact = str(fault).removeprefix(f"{entry}: ").split(";")[0]
-        return f"which seems to be still being written ({fact})"
+    if fault and (isinstance(fault, Unfinished) or (begun and not formats.identify(entry))):
+        return f"which seems to be still being written ({fault.about(entry)})"
     return ""
 
 

@@ -6,6 +6,7 @@ known without anyone listing them: the memo keeps them, and a build checks them 
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,6 +19,7 @@ from ckptbuild.storage.local import LocalStore
 Seen = dict[str, Stamp | None]
 
 _LOCAL = LocalStore()
+_PLAIN = re.compile(r"\w[^/]*(/\w[^/]*)*")  # relative, and in its normal form
 
 
 def is_url(path: str) -> bool:
@@ -50,6 +52,8 @@ def resolve(root: str, path: str) -> str:
     """A path as the user typed it, made absolute."""
     if is_url(path):
         return path.rstrip("/")
+    if _PLAIN.fullmatch(path) and os.sep == "/":  # most are, and a large graph has many
+        return os.path.join(root, path)
     full = os.path.join(root, os.path.expanduser(path))
     if ".." in path:  # after a link, it leads up from where the link leads
         head, up, tail = f"{full}/".rpartition("/../")

@@ -12,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from ckptbuild import limits
 from ckptbuild.errors import BadFile
 from ckptbuild.runs.scores import tensorboard
+from ckptbuild.runs.scores.logs import is_event_file
 from ckptbuild.storage.base import File
 from ckptbuild.storage.entries import Entry
 
@@ -21,7 +22,7 @@ EXPECTED = [(0, 0.0), (1, -0.5), (2**40, 3.0), (1, None), (-1, None)]
 
 
 def event_file(folder):
-    (path,) = (path for path in folder.iterdir() if tensorboard.is_event_file(path.name))
+    (path,) = (path for path in folder.iterdir() if is_event_file(path.name))
     return path
 
 
@@ -130,7 +131,7 @@ def test_too_many_scalars_are_refused(short, monkeypatch):
 
 def test_files_that_only_look_like_event_files():
     names = ["._events.out.tfevents.1.host", "events.out.tfevents.1.host.profile-empty", "events.csv"]
-    assert not any(map(tensorboard.is_event_file, names))
+    assert not any(map(is_event_file, names))
 
 
 def test_no_framework_is_imported(short):

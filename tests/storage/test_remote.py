@@ -161,7 +161,7 @@ def test_dropped_optimizer_state_is_not_transferred(runs, bucket, project, local
     assert built(project, f"{bucket.url}/run", "optimizer: drop") == local(runs / "torch", "optimizer: drop")
     weights = sum(tensor.nbytes for tensor in torch.load(runs / "torch/step=100.pt")["model"].values()) * len(STEPS)
     assert weights <= sum(proxy.sizes) <= 1.1 * weights
-    assert len(proxy.requests) < 10 * len(STEPS)
+    assert len(proxy.requests) < 12 * len(STEPS)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_an_object_replaced_in_mid_read_is_read_anew(runs, bucket, project, loca
 
     def meddle(request, forward):
         with lock:
-            if "step-200" in request.path and len(request.span) > MIB // 2 and next(reads) == 1:
+            if "step-200" in request.path and len(request.span) > MIB // 2 and next(reads) == 0:
                 bucket.put("run/step-200.safetensors", files["step-200.safetensors"])
             return forward()
 

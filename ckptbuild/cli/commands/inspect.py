@@ -108,7 +108,7 @@ def _rows(sightings: list[Sighting], scores: list[scoring.Score], clock: str) ->
     for save, member, state, problem in sightings:
         step = "-" if member is None or member.step is None else str(member.step)
         cells = [f"{score.values[save]:g}" if save in score.values else "-" for score in scores]
-        fact = (problem or "").removeprefix(f"{save.entry}: ").split(";")[0]
+        fact = fault.about(save.entry) if (fault := save.fault()) else problem or ""
         note = "" if state == "ready" else fact if fact.startswith(state) else state + f": {fact}" * bool(fact)
         rows.append([save.entry.label.removeprefix(shared), step, *cells, note])
     return f"in {shared}\n" * bool(shared) + table(rows)

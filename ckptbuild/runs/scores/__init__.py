@@ -57,7 +57,7 @@ def _of_source(root: str, members: list[Member], metric: str) -> Scores:
         if found is None:
             place, known = listing(table.label for table in logs.tables) or "its logs", logs.names()
             if known:
-                raise BadFile(f"{place}: it has no column '{metric}'; {suggest(metric, known)}")
+                raise BadFile(place, f"it has no column '{metric}'", suggest(metric, known))
         return found or Scores({}, [], (), f"{listing(members[0].source.metrics)} has no scores yet")
     named = _in_names([member for member in members if member.save not in stored.values], metric, bool(stored.values))
     own = Scores(named | stored.values, stored.origins + ["the names"] * bool(named), stored.others)
@@ -88,7 +88,7 @@ def _stored(members: Sequence[Member], metric: str, spellings: Sequence[str]) ->
         )
         columns = [{save: own[name] for save, own in metrics.items() if name in own} for name in alike]
         if any(column != columns[0] for column in columns):
-            raise Error(f"{members[-1].entry}: '{spelling}' could be any of {listing(alike)}; give the whole name")
+            raise Error(members[-1].entry, f"'{spelling}' could be any of {listing(alike)}", "give the whole name")
         if columns:
             steps = {member.save.facts().step for member in members}
             others = [
@@ -120,7 +120,7 @@ def _in_names(members: Sequence[Member], metric: str, stored: bool) -> dict[Save
             dict.fromkeys(value for _, value in found)
         )
         if len(values) > 1:
-            raise Error(f"{member.entry}: its name has several scores that end in '{metric}'; give the whole name")
+            raise Error(member.entry, f"its name has several scores that end in '{metric}'", "give the whole name")
         if values:
             scores[member.save] = float(values[0])
     return scores
@@ -130,7 +130,7 @@ def given_logs(root: str, member: Member) -> Logs:
     places: list[Entry] = []
     for path in member.source.metrics:
         if not (found := [entry for entry in globs.expand(root, path) if entry.exists()]):
-            raise BadFile(f"{Entry.at(root, path)}: no such metrics file; check 'metrics' on the source")
+            raise BadFile(Entry.at(root, path), "no such metrics file", "check 'metrics' on the source")
         places += sorted(found, key=lambda entry: re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.path))
     return Logs(member.save.memo, places)
 
@@ -262,6 +262,7 @@ def _agrees(log: Log, scores: Mapping[Save, float | None], stored: Mapping[Save,
     if len(both) == len(scores) > 2 and sorted(both, key=stored.__getitem__) == sorted(both, key=both.__getitem__):
         return True
     raise Error(
-        f"{log.label}: it gives {wrong.entry} a {log.name} of {both[wrong]:g}, but that stores {stored[wrong]:g}; "
-        "remove 'metrics' to use the stored scores, or add a column 'file' with the names"
+        log.label,
+        f"it gives {wrong.entry} a {log.name} of {both[wrong]:g}, but that stores {stored[wrong]:g}",
+        "remove 'metrics' to use the stored scores, or add a column 'file' with the names",
     )

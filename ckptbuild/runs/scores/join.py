@@ -33,13 +33,14 @@ def join(members: Sequence[Member], log: Log) -> tuple[str, dict[Save, float | N
     rows, owners = log.at(column), dict[Any, Save]()
     for save, key in keys.items():
         if key in rows and (other := owners.setdefault(key, save)).entry.path != save.entry.path:
-            raise Error(f"{log.label}: its {column} {key} fits both {other.entry} and {save.entry}; {_FILE_COLUMN}")
+            raise Error(log.label, f"its {column} {key} fits both {other.entry} and {save.entry}", _FILE_COLUMN)
     # A resumed run repeats a stretch of rows. Two kinds of score in one column repeat one row after another.
     twice = {a.get(column) for a, b in pairwise(log.rows) if a != b and a | {"score": 0} == b | {"score": 0}} - {None}
     if len(twice) > 1 and not twice.isdisjoint(owners):
         raise Error(
-            f"{log.label}: it has several values of '{log.name}' for one {column}; "
-            "log training and validation under different names, or keep one row for each"
+            log.label,
+            f"it has several values of '{log.name}' for one {column}",
+            "log training and validation under different names, or keep one row for each",
         )
     scores = {save: rows[key]["score"] for save, key in keys.items() if key in rows and _is_whole(rows[key], log)}
     return column, scores, [row["score"] for key, row in rows.items() if key not in owners and row["score"] is not None]
@@ -51,7 +52,7 @@ def _is_whole(row: Mapping[str, Any], log: Log) -> bool:
         return True
     own, usual = decimals(row["score"]), median_low([decimals(r["score"]) for r in log.rows[:-1] if r["score"]] or [0])
     if 0 < own < usual:
-        raise TooFew(f"{log.label}: its last line may be unfinished; if it is whole, end it with a newline")
+        raise TooFew(log.label, "its last line may be unfinished", "if it is whole, end it with a newline")
     if own < usual:
         notice(f"the last line of {log.label} is unfinished, and was not read")
     return own >= usual

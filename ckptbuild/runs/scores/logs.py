@@ -111,7 +111,7 @@ class Logs:
             columns = self.columns(table)
             alike = [metric] if metric in columns else [name for name in columns if _normal(name) == _normal(metric)]
             if len(alike) > 1:
-                raise BadFile(f"{table}: '{metric}' could be either '{alike[0]}' or '{alike[1]}'; give the exact name")
+                raise BadFile(table, f"'{metric}' could be either '{alike[0]}' or '{alike[1]}'", "give the exact name")
             if alike:
                 log = Log(table, alike[0], self._rows(table, alike[0]), columns)
                 if "epoch" in log.clocks:
@@ -146,7 +146,7 @@ def _event_folders(top: Entry) -> Iterator[tuple[Entry, str, list[Entry]]]:
     while pending and looks < _MOST_LOOKS:
         folder, name = pending.pop(0)
         every = [inner for inner in folder.names() if not inner.startswith(".")]
-        if files := [(folder / inner).afresh() for inner in every if "tfevents" in inner]:
+        if files := [(folder / inner).afresh() for inner in every if is_event_file(os.path.basename(inner))]:
             yield folder, name, files
         for inner in every if name.count("/") < _DEPTH else ():
             if not re.search(r"\.[A-Za-z]\w{0,10}$", inner) and (looks := looks + 1) and (folder / inner).is_folder():
@@ -156,3 +156,7 @@ def _event_folders(top: Entry) -> Iterator[tuple[Entry, str, list[Entry]]]:
 def around(folder: Entry) -> Entry:
     """The folder of a run, given that of its checkpoints."""
     return folder.parent if _CHECKPOINTS.fullmatch(folder.name) else folder
+
+
+def is_event_file(name: str) -> bool:
+    return "tfevents" in name and not name.startswith(".") and not name.endswith(".profile-empty")

@@ -68,11 +68,11 @@ def read(entry: Entry, column: str) -> list[Row]:
         return []
     keys = _keys(names)
     if not keys:
-        raise BadFile(f"{entry}: no column names the step, the epoch or the file; add one called step, epoch or file")
+        raise BadFile(entry, "no column names the step, the epoch or the file", "add one called step, epoch or file")
     if column not in names:
-        raise BadFile(f"{entry}: it has no column '{column}'; {suggest(column, set(names))}")
+        raise BadFile(entry, f"it has no column '{column}'", suggest(column, set(names)))
     if twice := next((name for name in (column, *keys.values()) if names.count(name) > 1), None):
-        raise BadFile(f"{entry}: two columns are called '{twice}'; rename one")
+        raise BadFile(entry, f"two columns are called '{twice}'", "rename one")
     if lines[-1].unterminated and _CUT_NUMBER.fullmatch(lines[-1].text(column)):
         lines.pop()
     scored = [(line, text) for line in lines if (text := line.text(column))]
@@ -106,7 +106,7 @@ def _keys(names: list[str]) -> dict[str, str]:
 
 def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
     if not entry.is_file():
-        raise BadFile(f"{entry}: no such metrics file; check 'metrics' on the source")
+        raise BadFile(entry, "no such metrics file", "check 'metrics' on the source")
     try:
         # An incremental decoder, because an unfinished line may end inside a character.
         lines = io.StringIO(codecs.getincrementaldecoder("utf-8-sig")().decode(entry.read()), newline="").readlines()
@@ -114,13 +114,13 @@ def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
         if starts[:1] != ["{"] and (header := _csv_header(lines)):
             return _by_split(header.names, list(_csv_lines(entry, lines, header)))
     except UnicodeError as error:
-        raise BadFile(f"{entry}: not UTF-8 text; save it again as UTF-8") from error
+        raise BadFile(entry, "not UTF-8 text", "save it again as UTF-8") from error
     except csv.Error as error:
-        raise BadFile(f"{entry}: not CSV ({error}); check 'metrics' on the source") from error
+        raise BadFile(entry, f"not CSV ({error})", "check 'metrics' on the source") from error
     if starts[:1] == ["["]:
-        raise BadFile(f"{entry}: a JSON array, and not JSON Lines; write one object on each line")
+        raise BadFile(entry, "a JSON array, and not JSON Lines", "write one object on each line")
     if starts and "{" not in starts:
-        raise BadFile(f"{entry}: no header names a step, epoch or file column; add one")
+        raise BadFile(entry, "no header names a step, epoch or file column", "add one")
     objects = list(_json_lines(entry, lines))
     return _by_split(list(dict.fromkeys(name for line in objects for name in line.cells)), objects)
 
@@ -155,10 +155,10 @@ def _json_lines(entry: Entry, lines: list[str]) -> Iterator[_Line]:
             if _has_content(line):
                 yield _Line(number, dict(_flat(json.loads(line))))
         except limits.Exceeded as error:
-            raise BadFile(f"{entry}:{number}: {error}; shorten it") from error
+            raise BadFile(f"{entry}:{number}", error, "shorten it") from error
         except (ValueError, AttributeError, RecursionError) as error:
             if _is_terminated(line) or line.count("{") <= line.count("}"):  # else the logger is still writing it
-                raise BadFile(f"{entry}:{number}: not a JSON object; each line must hold one") from error
+                raise BadFile(f"{entry}:{number}", "not a JSON object", "each line must hold one") from error
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -202,10 +202,10 @@ def _csv_lines(entry: Entry, lines: list[str], header: _Header) -> Iterator[_Lin
         if unterminated and (len(cells) < fewest or end > len(lines)):
             return
         if end > len(lines):
-            raise BadFile(f"{entry}:{number}: a quote opens here and never closes; close it or remove it")
+            raise BadFile(f"{entry}:{number}", "a quote opens here and never closes", "close it or remove it")
         if any(cells[width:]):
             raise BadFile(
-                f"{entry}:{number}: more cells than the header has; quote a value that holds '{header.separator}'"
+                f"{entry}:{number}", "more cells than the header has", f"quote a value that holds '{header.separator}'"
             )
         if len(cells) > 1:
             fewest = min(fewest, len(cells))  # people leave out the empty cells at the end of a row
@@ -216,12 +216,12 @@ def _score(cell: str, place: str, decimal_comma: bool) -> float:
     text = cell.replace("\u2212", "-")
     if "," in text and "." not in text:
         if not decimal_comma:
-            raise BadFile(f"{place}: in '{text}' the comma may mark decimals or thousands; write it with a point")
+            raise BadFile(place, f"in '{text}' the comma may mark decimals or thousands", "write it with a point")
         text = text.replace(",", ".")
     try:
         return float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        raise BadFile(f"{place}: the score '{cell}' is not a number; correct it or leave the cell empty") from None
+        raise BadFile(place, f"the score '{cell}' is not a number", "correct it or leave the cell empty") from None
 
 
 def _identity(line: _Line, keys: dict[str, str], place: str) -> dict[str, Any]:
@@ -231,7 +231,7 @@ def _identity(line: _Line, keys: dict[str, str], place: str) -> dict[str, Any]:
     found = {kind: value for kind, value in values.items() if value is not None}
     for kind, text in texts.items():
         if not found and text[0].isdigit():
-            raise BadFile(f"{place}: the {kind} '{text}' is not a number; write a plain number")
+            raise BadFile(place, f"the {kind} '{text}' is not a number", "write a plain number")
     return found
 
 
@@ -240,7 +240,7 @@ def _count(text: str, place: str) -> float | None:
     if grouped := _GROUPED.fullmatch(text):
         if grouped[1] == "." and not grouped[2]:
             if text.endswith(".000"):
-                raise BadFile(f"{place}: in '{text}' the point may mark decimals or thousands; write a plain number")
+                raise BadFile(place, f"in '{text}' the point may mark decimals or thousands", "write a plain number")
         else:
             text = text.replace(grouped[1], "")
     try:

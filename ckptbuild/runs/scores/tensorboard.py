@@ -26,10 +26,6 @@ _FLOAT, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
 _DTYPES = {1: (_FLOAT, 5), 2: (_DOUBLE, 6)}  # each with the field that lists its values
 
 
-def is_event_file(name: str) -> bool:
-    return ".tfevents." in name and not name.startswith(".") and not name.endswith(".profile-empty")
-
-
 def read(entry: Entry) -> dict[str, list[list[Any]]]:
     """Each tag's [step, value, wall time], in the file's order. A value that is NaN or infinite is None."""
     series: dict[str, list[list[Any]]] = {}
@@ -48,7 +44,7 @@ def read(entry: Entry) -> dict[str, list[list[Any]]]:
                 series.setdefault(tag, []).append([step, value, time])
             if (count := count + len(scalars)) > limits.SCALARS:
                 raise BadFile(
-                    f"{entry}: past the limit of {limits.SCALARS:,} scalars; give the scores in a CSV under 'metrics'"
+                    entry, f"past the limit of {limits.SCALARS:,} scalars", "give the scores in a CSV under 'metrics'"
                 )
     return series
 

@@ -28,7 +28,7 @@ def _folder(entry: Entry) -> Entry:
 def _state(entry: Entry) -> dict[str, Any]:
     file = _folder(entry) / _STATE
     if not isinstance(state := file.json(), dict):
-        raise BadFile(f"{file}: not a JSON object; restore it from a copy")
+        raise BadFile(file, "not a JSON object", "restore it from a copy")
     return state
 
 
@@ -61,7 +61,7 @@ class HuggingFace(Trainer):
             return
         peers = [folder.parent / name for name in folder.parent.names() if _FOLDER.fullmatch(name)]
         if "training_args.bin" in folder.names() or any((peer / _STATE).exists() for peer in peers):
-            raise Unfinished(f"{entry}: it has no {_STATE} yet; wait until the Trainer has finished saving it")
+            raise Unfinished(entry, f"it has no {_STATE} yet", "wait until the Trainer has finished saving it")
 
     def values(self, checkpoint: "Checkpoint", entry: Entry) -> Mapping[Any, Any]:
         return _state(entry)

@@ -20,7 +20,7 @@ def _mapping(file: Entry | None) -> dict[Any, Any]:
         # As text, since a recipe's scores may carry the tags of NumPy's types.
         found = yaml.load(file.read(), yaml.BaseLoader) if file else {}
     except (yaml.YAMLError, RecursionError) as error:
-        raise Unfinished(f"{file}: not whole YAML; copy it again, or leave it out") from error
+        raise Unfinished(file, "not whole YAML", "copy it again, or leave it out") from error
     return found if isinstance(found, dict) else {}
 
 
