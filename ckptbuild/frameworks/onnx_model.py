@@ -103,8 +103,12 @@ def _trials(module: Any, example: Inputs, dynamic: bool) -> list[tuple[Inputs, O
         return _mapped(inputs, lambda x: x + torch.rand_like(x) if x.is_floating_point() else x)
 
     trials = [(example, _predict(module, example))]
-    if dynamic:
-        trials += [(inputs, _predict(module, inputs)) for inputs in (_with_batch(example, n) for n in (1, 3))]
+    for size in (1, 3) if dynamic else ():
+        inputs = _with_batch(example, size)
+        try:
+            trials.append((inputs, _predict(module, inputs)))
+        except Exception as error:
+            raise Failure(f"dynamic_batch: the model refuses a batch of {size}: {user_code.explain(error)}") from error
     for inputs in [shaken(inputs) for inputs, _ in trials]:
         try:
             trials.append((inputs, _predict(module, inputs)))

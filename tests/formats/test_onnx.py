@@ -139,6 +139,11 @@ def test_weights_are_loaded_strictly(project, weights, message):
     assert not (project / "build/net.onnx").exists()
 
 
+def test_a_model_that_fixes_its_batch_size_gets_no_dynamic_batch(project):
+    declare(project, ", dynamic_batch: true", "self.a(x).view(64)")
+    assert "dynamic_batch: the model refuses a batch of 1: net.py:11: RuntimeError" in project.failure()
+
+
 def test_the_default_output_of_a_large_model_is_a_folder(project):
     header = json.dumps({"w": {"dtype": "F16", "shape": [1 << 29], "data_offsets": [0, 1 << 30]}}).encode()
     declare(project)
