@@ -65,7 +65,8 @@ def restore(manifest: Manifest, names: Sequence[str], settings: Settings, listen
 
     if not (cache := cache_location(settings.cache)):
         raise UsageError("no cache is named", "pass --cache DIR, or set CKPTBUILD_CACHE")
-    return pull(manifest, manifest.select(names) if names else [], replace(settings, cache=cache), listener)
+    manifest = manifest.with_absent_runs()
+    return pull(manifest, manifest.select(names) if names else None, replace(settings, cache=cache), listener)
 
 
 def _usable(manifest: Manifest, outcomes: list[Outcome]) -> dict[str, Outcome]:

@@ -32,11 +32,12 @@ def build(
             workspace.save()
 
 
-def compare_with_lock(project: Project, wanted: Sequence[str]) -> list[Outcome]:
+def compare_with_lock(project: Project, wanted: Sequence[str] | None) -> list[Outcome]:
     """Staleness by recipes and by the inputs that are here, for a clone that has no checkpoints."""
     workspace, settings = Workspace(project), Settings(dry_run=True)
     outcomes: dict[str, Outcome] = {}
-    for name in graph.ordered(project.targets, wanted or project.targets):
+    unpublished: list[Outcome] = []
+    for name in graph.ordered(project.targets, project.targets if wanted is None else wanted):
         job = Job(project.targets[name], workspace, settings)
         outcome = outcomes[name] = job.outcome
         with job.attempt():
@@ -46,7 +47,10 @@ def compare_with_lock(project: Project, wanted: Sequence[str]) -> list[Outcome]:
                 outcome.reasons = job.target.changes(Context(workspace, settings, {}), job.record)
             if job.record and not outcome.reasons:
                 job.conclude(job.record, "fresh")
-    for name, record in workspace.lock.targets.items() if not wanted else ():
+        unpublished += [outcome] * job.is_unpublished()
+    for outcome in unpublished:  # last, since it makes no other target stale
+        outcome.state, outcome.reasons = "stale", ["not published yet"]
+    for name, record in workspace.lock.targets.items() if wanted is None else ():
         if name not in project.targets and name.partition("@")[0] not in project.globbed:
             outcomes[name] = Outcome(name, "stale", record["output"], ["it has left the manifest"])
     return list(outcomes.values())

@@ -5,21 +5,23 @@
 checked when read. So a loss or a race is only ever a miss.
 """
 
+import itertools
 import json
 import os
 import re
 import stat
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptbuild import progress
 from ckptbuild.engine import versions
 from ckptbuild.engine.lock import Record, check
-from ckptbuild.engine.publish import Sealed, seal
+from ckptbuild.engine.publish import Sealed, seal, staging
 from ckptbuild.engine.target import Input
+from ckptbuild.engine.workspace import Workspace
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.storage import digests, durable, system, trees
 from ckptbuild.storage.entries import Entry, is_url, store_of
@@ -91,13 +93,16 @@ class Cache:
 
     def restore_output(self, digest: str, staged: str) -> Sealed | None:
         """Write the output that has a digest. A cache of release 0.1 has it only under the key of its inputs."""
-        for key in (_key_of(digest), *filter(_DIGEST.fullmatch, self._at("results").names())):
+        for key in itertools.chain([_key_of(digest)], self._keys()):
             with suppress(ValueError, LookupError, TypeError, AttributeError, BadFile):
                 if self._result(key)["record"]["digest"] == digest and (hit := self.restore(key, staged)):
                     if hit[1].digest == digest:
                         return hit[1]
                     durable.remove(staged)
         return None
+
+    def _keys(self) -> Iterator[str]:
+        yield from filter(_DIGEST.fullmatch, self._at("results").names())
 
     def _unpack(self, result: dict[str, Any], staged: str) -> None:
         for name in result.get("folders", [] if "" in result["files"] else [""]):
@@ -109,10 +114,21 @@ class Cache:
         for name, text in result.get("links", {}).items():
             os.symlink(text, _inside(staged, name))
 
-    def keep(self, key: str | None, record: Record, sealed: Sealed, inputs: Sequence[Input] = ()) -> None:
-        """Store an output. A cache that cannot be written does not fail a build."""
+    def keep_output(self, workspace: Workspace, record: Record) -> None:
+        """Store a fresh output for `pull`, unless it is there. It may have been built without this cache."""
+        path = workspace.entry(record["output"]).path
+        try:
+            if not self._at("results", _key_of(record["digest"])).exists():
+                with staging(workspace, path) as staged:
+                    if (sealed := seal(path)).digest == record["digest"]:
+                        self.keep(None, record, sealed, staged)
+        except (Error, OSError) as error:
+            progress.notice(f"not stored in the cache ({error})", passing=True)
+
+    def keep(self, key: str | None, record: Record, sealed: Sealed, staged: str, inputs: Sequence[Input] = ()) -> bool:
+        """Store an output, with notes written beside `staged`. A cache that cannot be written does not fail a build."""
         paths = {name: trees.path_of(sealed.path, name) for name in sealed.files}
-        modes, umask = trees.modes(sealed.path), system.umask(os.path.dirname(sealed.path))
+        modes, umask = trees.modes(sealed.path), system.umask(os.path.dirname(staged))
         folders = [name for name, mode in modes.items() if stat.S_ISDIR(mode)]
         # Only a mode that was set on purpose is kept. The others follow the umask of whoever restores them.
         usual = dict.fromkeys(paths, 0o666 & ~umask) | dict.fromkeys(folders, 0o777 & ~umask)
@@ -129,7 +145,7 @@ class Cache:
             if key and (remote := versions.remote(inputs)):  # as a result, so that it is pruned with the files
                 results[versions.key(remote)] = result | {"versions": versions.describe(remote)}
             for name, content in results.items():
-                with open(note := f"{sealed.path}.result", "w", encoding="utf-8") as file:
+                with open(note := f"{staged}.result", "w", encoding="utf-8") as file:
                     json.dump({"result": content, "check": digests.of_value([name, content])}, file)
                 self._upload(note, self._at("results", name))
             if not is_url(self.location):
@@ -138,6 +154,8 @@ class Cache:
                         durable.remove_rivals(self._at(kind).path, names)
         except (Error, OSError) as error:
             progress.notice(f"not stored in the cache ({error})", passing=True)
+            return False
+        return True
 
     def scores(self, key: str) -> dict[str, float | None] | None:
         with suppress(*_DAMAGE):

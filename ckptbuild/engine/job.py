@@ -64,8 +64,21 @@ class Job:
             except Missing as missing:
                 self.missing = missing.args[0]
                 self.outcome.reasons = [f"it needs {listing(self.missing, 3)}"]
+            if self.concluded and self.record and not self.settings.dry_run:
+                self._share(self.record)
             if self.is_unpublished():
                 self.outcome.state, self.outcome.reasons = "stale", ["not published yet"]
+
+    def _share(self, record: Record) -> None:
+        if self.settings.cache and self.target.in_cache and not self.workspace.memo.get(self._offer(record)):
+            from ckptbuild.engine.cache import Cache
+
+            Cache(self.settings.cache).keep_output(self.workspace, record)
+            self.workspace.memo.put(self._offer(record), True, {})
+
+    def _offer(self, record: Record) -> str:
+        """The memo's key for having offered its output to this cache, so that a no-op need not ask again."""
+        return f"offered {digests.of_value([self.settings.cache, record['digest']])}"
 
     def is_unpublished(self) -> bool:
         url, record = self.target.publish, self.record
@@ -140,17 +153,20 @@ class Job:
                 self.outcome.state, self.outcome.reasons = "fresh", []
             else:
                 self._make(sum_only)
-            if self.is_unpublished() and not self.outcome.cause:
+            if self.target.publish and self.concluded and not self.outcome.cause:
                 self._upload()
         self.outcome.seconds = round(time.monotonic() - self.began, 3)
 
     def _upload(self) -> None:
-        from ckptbuild.engine.upload import upload
+        from ckptbuild.engine.upload import is_needed_again, upload
 
         assert self.record is not None
+        if not (self.is_unpublished() or is_needed_again(self.workspace, self.target, self.record)):
+            return
+        self.record.pop("published", None)
         place = upload(self.workspace, self.target, self.record, overwrite=self.settings.overwrite)
         self.record = self.record | {"published": digests.of_value(self.target.publish)}
-        self.outcome.published = place.label
+        self.outcome.published = self.workspace.masked(place.label)
 
     def _make(self, sum_only: bool) -> None:
         from ckptbuild.engine import publish
@@ -163,8 +179,10 @@ class Job:
             hit = self._restore(cache, plan, staged) if cache and plan.cacheable and not self.settings.force else None
             record, sealed, result = (*hit, Result()) if hit else self._act(plan, staged)
             self._verify(plan)
-            if cache and not (hit or sum_only):
-                cache.keep(self._cache_key(plan) if plan.cacheable else None, record, sealed, plan.inputs)
+            if cache and not sum_only:
+                key = self._cache_key(plan) if plan.cacheable else None
+                if hit or cache.keep(key, record, sealed, staged, plan.inputs):
+                    workspace.memo.put(self._offer(record), True, {})
             self.progress.advance(0)
             record = self._with_location(record)
             if sum_only:
@@ -269,9 +287,12 @@ class Job:
         verify(item.entry for item in (*plan.inputs, *plan.needs))
 
     def conclude(self, record: Record, state: State) -> None:
-        old = self.record  # the same bytes need no second upload
-        if old and "published" in old and old["digest"] == record["digest"] and not self.settings.force:
-            record = record | {"published": old["published"]}
+        old, record = self.record, record.copy()
+        record.pop("published", None)
+        # The same bytes need no second upload. While 'publish' is off, another target may take the URL.
+        carried = self.target.publish and not self.settings.force
+        if carried and old and "published" in old and old["digest"] == record["digest"]:
+            record["published"] = old["published"]
         self.record, outcome = record, self.outcome
         outcome.state, self.concluded = state, True
         vars(outcome).update(self.target.table(record))

@@ -13,14 +13,15 @@ from ckptbuild.errors import Error
 from ckptbuild.storage import entries
 
 
-def pull(project: Project, wanted: Sequence[str], settings: Settings, listener: Listener) -> list[Outcome]:
+def pull(project: Project, wanted: Sequence[str] | None, settings: Settings, listener: Listener) -> list[Outcome]:
     """With no names, all that the cache is meant to hold. The lock stays as it is."""
     assert settings.cache
     entries.refresh()
     cache, outcomes = Cache(settings.cache), []
     with project.home.exclusive(listener.waiting):
         workspace = Workspace(project)
-        for name in wanted or [name for name, target in project.targets.items() if target.in_cache]:
+        cached = [name for name, target in project.targets.items() if target.in_cache]
+        for name in cached if wanted is None else wanted:
             job = Job(project.targets[name], workspace, settings)
             listener.started(name, job.progress)
             with job.attempt():
@@ -49,7 +50,7 @@ def _restore(job: Job, cache: Cache, *, named: bool) -> None:
         raise Error("its output is never put in the cache", "build it")
     with publish.staging(workspace, output.path) as staged:
         if not (sealed := cache.restore_output(record["digest"], staged)):
-            raise Error("the cache does not have it", "build it with -B and this --cache where its inputs are")
+            raise Error("the cache does not have it", "build with this --cache where it is; add -B if it was pruned")
         verdict = job.retention.judge(output.path, record)
         publish.publish(workspace, sealed, record, output, verdict, None, overwrite=job.settings.overwrite)
     job.conclude(record, "restored")

@@ -14,7 +14,7 @@ from ckptbuild.engine.lock import Record
 from ckptbuild.engine.target import Target
 from ckptbuild.engine.workspace import Workspace
 from ckptbuild.errors import Error, InputChanged, listing
-from ckptbuild.storage import digests, durable, entries
+from ckptbuild.storage import digests, durable, entries, trees
 from ckptbuild.storage.entries import Entry, store_of
 
 RECEIPT, VERSION = ".ckptbuild-receipt", 1
@@ -66,13 +66,35 @@ def upload(workspace: Workspace, target: Target, record: Record, *, overwrite: b
     return place
 
 
+def is_needed_again(workspace: Workspace, target: Target, record: Record) -> bool:
+    """For an output that the lock calls published, and that was just made again.
+
+    An upload of another version may have been killed since. A whole one stays, for this checkout may only be behind.
+    """
+    if record["digest"].startswith(trees.LINKED):  # the digest does not cover what the links lead to
+        return True
+    place = _place(workspace, target, workspace.entry(record["output"]))
+    try:
+        entries.refresh()
+        receipt = _receipt(place)
+    except (Error, OSError) as error:  # not everyone who builds has the keys
+        progress.notice(f"the copy at {place} was not checked ({error})", passing=True)
+        return False
+    if not receipt.get("whole"):
+        return True
+    if trees.digest({name: known[-1] for name, known in receipt["digests"].items()}, {}) != record["digest"]:
+        progress.notice(f"{place} has since been given another version; -B publishes this one again", passing=True)
+    return False
+
+
 def _place(workspace: Workspace, target: Target, output: Entry) -> Entry:
-    place, into = Entry.at(workspace.root, target.publish), target.publish.endswith("/") and output.is_file()
-    for other in workspace.targets.values():
-        apart = into and other.publish.endswith("/") and output.name not in (one.name for one in other.outputs)
-        if other is not target and other.publish.rstrip("/") == place.path and not apart:
+    url, into = Entry.at(workspace.root, target.publish), target.publish.endswith("/") and output.is_file()
+    place = url / output.name if into else url
+    for other in (other for other in workspace.targets.values() if other.publish and other is not target):
+        within = [other.publish + one.name for one in other.outputs] if other.publish.endswith("/") else []
+        if place.path in (other.publish.rstrip("/"), *within):
             raise Error(f"{other.name} is also published to {place}", "give each its own 'publish'")
-    return place / output.name if into else place
+    return place
 
 
 def _files(top: Entry) -> dict[str, Entry]:

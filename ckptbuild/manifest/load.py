@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from ckptbuild import environment, limits
+from ckptbuild.engine.lock import Lock
 from ckptbuild.engine.workspace import FOLDER, Home, Project
 from ckptbuild.errors import UsageError, suggest
 from ckptbuild.manifest import rules, schema
@@ -18,7 +19,7 @@ from ckptbuild.manifest.expand import Declared, Expansion, expand
 from ckptbuild.manifest.variables import Variables
 from ckptbuild.rules.base import Rule
 from ckptbuild.storage import digests
-from ckptbuild.storage.entries import resolve
+from ckptbuild.storage.entries import Entry, resolve
 from ckptbuild.version import __version__
 
 DEFAULT = "ckptbuild.yaml"
@@ -39,6 +40,16 @@ class Manifest(Project):
                 raise UsageError(f"there is no target '{name}'", suggest(name, self.groups))
             found += [target for group in matching for target in self.groups[group]]
         return list(dict.fromkeys(found)) if names else list(self.targets)
+
+    def with_absent_runs(self) -> "Manifest":
+        """With the lock's targets for the runs that a matrix's glob does not find here. Those cannot be built."""
+        targets, groups = dict(self.targets), dict(self.groups)
+        for name, record in Lock(Entry.at(self.home.root, self.home.lock)).targets.items():
+            group = name.partition("@")[0]
+            if group in self.globbed and name not in targets and isinstance(rule := self.revive(record, {}), Rule):
+                rule.name, rule.outputs = name, [Entry.at(self.home.root, environment.expand(record["output"]))]
+                targets[name], groups[name], groups[group] = rule, [name], [*groups[group], name]
+        return replace(self, targets=targets, groups=groups)
 
     def remember(self) -> None:
         """Note that it is valid, so that the next build need not load the validator."""

@@ -10,7 +10,7 @@ from ckptbuild.errors import Error
 from ckptbuild.progress import notice
 from ckptbuild.rules.base import Rule, listed
 from ckptbuild.rules.needs import NEVER_NEEDED, inputs_named
-from ckptbuild.storage import digests, durable
+from ckptbuild.storage import digests, durable, globs
 from ckptbuild.storage.entries import Entry
 
 
@@ -34,7 +34,9 @@ def added(rule: Rule, context: Context, plan: Build) -> Build:
                 _copy(file, Entry(staged, plan.output.label), place)
         return result
 
-    return replace(plan, action=action, needs=[*plan.needs, *needs])
+    # A folder's digest leaves out its own name, and only for the match of a glob is that not in the recipe.
+    matched = any(map(globs.is_pattern, listed(rule.options.files))) and any(i.entry.is_folder() for i in needs)
+    return replace(plan, action=action, needs=[*plan.needs, *needs], names_count=plan.names_count or matched)
 
 
 def _named(rule: Rule, context: Context) -> Iterator[tuple[str, Input]]:

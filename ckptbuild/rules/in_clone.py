@@ -7,9 +7,10 @@ from ckptbuild.engine.target import Context
 from ckptbuild.engine.workspace import CONTENT
 from ckptbuild.errors import Error
 from ckptbuild.formats.unusable import is_pointer
-from ckptbuild.rules.base import Rule
+from ckptbuild.rules.base import Rule, listed
 from ckptbuild.rules.needs import files_at
 from ckptbuild.runs.find import stamp_of
+from ckptbuild.runs.save import Save
 from ckptbuild.storage import digests, globs
 from ckptbuild.storage.entries import Entry, is_url
 
@@ -20,14 +21,17 @@ def changes(rule: Rule, context: Context, record: Record) -> Iterator[str]:
     inputs = {row["path"]: row for row in record["inputs"]}  # a path that was saved again counts as it was last
     others = [row for row in (*record.get("needs", ()), *record.get("discovered", ())) if not _is_in(row, inputs)]
     # Scores outlive their checkpoints, and so does an output that was chosen by them.
-    for row in others if rule.kind == "evaluation" or rule.rank(record) else [*inputs.values(), *others]:
-        entry = workspace.entry(row["path"])
+    scored = rule.kind == "evaluation" or rule.rank(record)
+    for row in (*(row for row in inputs.values() if row.get("base") or not scored), *others):
+        entry, is_read = workspace.entry(row["path"]), rule.writes_one_checkpoint and row["path"] in inputs
         if output := workspace.output_around(entry.path) if workspace.is_current(entry) else None:
             made = [one["digest"] for one in workspace.locked.get(output, ())]
             unchanged = "origin" not in row or row["origin"] in made
-        elif not _is_here(entry) or any(path.startswith(f"{entry.path}/") for path in earlier):
+        elif not _is_here(entry) or ((is_read or row.get("checkpoint")) and not _has_weights(context, entry)):
             unchanged = True
-        elif rule.writes_one_checkpoint and row["path"] in inputs:
+        elif any(path.startswith(f"{entry.path}/") for path in earlier):
+            unchanged = True  # its digest covers outputs, which need not be here
+        elif is_read:
             try:
                 unchanged = rule.is_unchanged(context, record, row, entry)
             except Error:
@@ -39,14 +43,29 @@ def changes(rule: Rule, context: Context, record: Record) -> Iterator[str]:
         if not unchanged:
             yield f"{row['path']} changed"
     recorded = inputs.keys() | {row["path"] for row in record.get("needs", ())}
-    for pattern in (name for name in rule.options.needs if name not in rule.names and not is_url(name)):
+    given = (name for key, value in rule.options.given.items() if rule.fields[key].is_input for name in listed(value))
+    for pattern in (name for name in given if name not in rule.names and not is_url(name)):
         for entry in globs.expand(rule.root, pattern):
             if entry.label not in recorded and entry.exists() and not workspace.is_current(entry):
                 yield f"new input {entry}"
+    judged = {row["digest"] for row in record["inputs"]}
+    for name in rule.scored:  # a window may have gone before it could be scored
+        made_now = workspace.lock.targets.get(name)
+        if made_now and made_now["digest"] not in judged and not workspace.targets[name].is_final:
+            yield f"no score for {name}"
 
 
 def _is_in(row: Row, inputs: dict[str, Row]) -> bool:
-    return row["path"] in inputs or row["path"].rpartition("/")[0] in inputs
+    """An adapter's config stands in a record for how its inputs are related, not for its bytes."""
+    return row["path"].removesuffix("/adapter_config.json") in inputs
+
+
+def _has_weights(context: Context, entry: Entry) -> bool:
+    """Git may hold a checkpoint's config or index, and ignore the rest."""
+    try:
+        return Save(entry.afresh(), context.memo).fault() is None
+    except Error:
+        return False
 
 
 def _is_here(entry: Entry) -> bool:

@@ -164,3 +164,143 @@ def test_files_that_cannot_be_added(project, keys, code, words):
     project.write("card.md", "one")
     project.write("other/card.md", "two")
     assert words in project.run(code=code).err and not content(project / "build")
+
+
+def clone_of(project, tmp_path, *ignored):
+    ignore = shutil.ignore_patterns("build", ".ckptbuild", *(ignored or ["run"]))
+    return Project(shutil.copytree(project.root, tmp_path / "clone", ignore=ignore))
+
+
+def save_folders(project, steps):
+    for step in steps:
+        save_run(project, [step], "run/checkpoint-{}/model.safetensors")
+        project.write(f"run/checkpoint-{step}/config.json", '{"model_type": "tiny"}')
+        project.write(f"run/checkpoint-{step}/README.md", "stale")
+
+
+def stale(project):
+    found = project.targets("status", "--check", "--lock-only", code=None)
+    return {name: target["reasons"] or target["error"] for name, target in found.items() if target["state"] != "fresh"}
+
+
+CHOOSING = """
+    sources: {run: run}
+    averages:
+      swa: {from: run, last: '${k}', matrix: {k: [2, 3]}, keep: false}
+      lawa: {from: run, last: 2, sliding: true, keep: false}
+      mean: {from: other/, last: 2}
+      soup: {from: run, method: greedy, mode: min, evaluate: 'sh score.sh ${checkpoint}', files: {README.md: card.md}}
+      all: {from: run, running: true, files: {README.md: card.md}}
+      mix: {from: run, last: 2, base: ./base, method: task_arithmetic, files: card.md}
+    evaluations:
+      val: {from: [run, swa, lawa, mean], run: 'sh score.sh ${checkpoint}'}
+    exports:
+      ship: {from: val, best: {metric: score, mode: min}, format: safetensors, dtype: float16}
+    commands:
+      size: {run: 'wc -c < ${ship} > ${output}'}
+      names: {run: 'echo ${run} > ${output}'}
+"""
+
+
+@pytest.fixture
+def choosing(project, cache):
+    project.manifest(CHOOSING)
+    save_folders(project, [1, 2, 3])
+    save_run(project, [1, 2], "other/step-{}.safetensors")
+    shutil.copytree(project / "run/checkpoint-1", project / "base")
+    project.write("score.sh", 'cat "$1" "$1"/model.safetensors 2>/dev/null | cksum | cut -d" " -f1')
+    project.write("card.md", "# A model")
+    project.run(*cache)
+    return project
+
+
+@pytest.mark.parametrize("ignored", [("run", "other", "base"), ("*.safetensors",)])
+def test_a_clone_of_a_project_that_chooses(choosing, cache, tmp_path, ignored):
+    clone = clone_of(choosing, tmp_path, *ignored)
+    assert stale(choosing) == stale(clone) == {}
+    clone.run("pull", *cache)
+    for name in ("soup", "all"):
+        assert content(clone / f"build/{name}/README.md") == b"# A model"
+    before = outputs(clone)
+    if "run" in ignored:
+        assert set(clone.states().values()) == {"fresh"} and outputs(clone) == before
+        assert content(clone / "ckptbuild.lock") == content(choosing / "ckptbuild.lock")
+    clone.write("card.md", "# Edited")
+    assert stale(clone).keys() == {"soup", "all", "mix"}
+    clone.write("score.sh", "echo 1")
+    assert stale(clone).keys() == {"soup", "all", "mix", "val", "ship", "size"}
+
+
+def test_pull_follows_a_newer_lock(choosing, cache, tmp_path):
+    clone = clone_of(choosing, tmp_path, "run", "other", "base")
+    clone.run("pull", *cache)
+    clone.run()
+    save_folders(choosing, [4])
+    choosing.write("card.md", "# Newer")
+    choosing.run(*cache)
+    for name in ("ckptbuild.lock", "card.md"):
+        shutil.copy(choosing / name, clone.root)
+    assert stale(clone) == {}
+    clone.run("pull", *cache)
+    assert set(clone.states().values()) == {"fresh"}
+    assert content(clone / "ckptbuild.lock") == content(choosing / "ckptbuild.lock")
+    assert content(clone / "build/all") == content(choosing / "build/all")
+    assert content(clone / "build/all/README.md") == b"# Newer"
+
+
+def test_lock_only_sees_an_evaluation_that_was_left_behind(choosing):
+    save_run(choosing, [5], "other/step-{}.safetensors")
+    choosing.run("mean")
+    assert stale(choosing)["val"] == ["no score for mean"]
+
+
+def test_lock_only_sees_an_edited_file_that_lies_in_a_checkpoint(project, tmp_path):
+    project.manifest("averages: {mean: {from: run/, files: run/checkpoint-2/README.md}}")
+    save_folders(project, [1, 2])
+    project.run()
+    clone = clone_of(project, tmp_path, "*.safetensors")
+    clone.write("run/checkpoint-2/README.md", "edited")
+    assert stale(clone) == {"mean": ["run/checkpoint-2/README.md changed"]}
+
+
+def test_the_names_that_a_glob_in_files_matches_count(project):
+    project.manifest("exports: {web: {from: run/, format: tfjs, files: 'extra/*'}}")
+    save_run(project, [1])
+    project.write("extra/a/notes.md", "notes")
+    project.run()
+    (project / "extra/a").rename(project / "extra/b")
+    assert stale(project) == {"web": ["new input extra/b"]}
+    project.run()
+    assert content(project / "build/web/b") == {"notes.md": b"notes"} and not (project / "build/web/a").exists()
+
+
+def test_an_output_that_was_built_without_the_cache_reaches_it(project, cache, tmp_path):
+    project.manifest("averages: {mean: {from: run/}}\nexports: {web: {from: mean, format: tfjs}}")
+    save_run(project, [1, 2])
+    project.run()
+    before = outputs(project)
+    project.run("-n", *cache)
+    assert not cache[1].exists()
+    assert set(project.states(*cache).values()) == {"fresh"}
+    clone = clone_of(project, tmp_path)
+    clone.run("pull", *cache)
+    assert outputs(clone) == outputs(project) == before
+    shutil.rmtree(cache[1])
+    project.run(*cache)
+    assert not cache[1].exists(), "a later no-op leaves the cache alone"
+
+
+@pytest.mark.parametrize(("names", "pulled"), [([], "ab"), (["swa"], "ab"), (["swa@b"], "b")])
+def test_pull_finds_the_targets_of_absent_runs_in_the_lock(project, cache, tmp_path, names, pulled):
+    project.manifest("""
+        averages:
+          swa: {from: 'run/${exp}', matrix: {exp: {glob: 'run/*'}}}
+          brief: {from: 'run/${exp}', last: 1, matrix: {exp: {glob: 'run/*'}}, keep: false}
+    """)
+    save_run(project, [1, 2], "run/a/step-{}.safetensors")
+    save_run(project, [3, 4], "run/b/step-{}.safetensors")
+    project.run(*cache)
+    clone = clone_of(project, tmp_path)
+    clone.run("pull", *names, *cache)
+    files = [f"swa@{exp}.safetensors" for exp in pulled]
+    assert outputs(clone) == {file: content(project / "build" / file) for file in files}

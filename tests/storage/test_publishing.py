@@ -1,5 +1,6 @@
 """`publish`, against an S3 server on loopback. The judge of the copy is boto3."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -157,3 +158,85 @@ def test_a_folder_that_is_being_published_is_not_read(project, bucket):
     bucket.fill("m", project / "model")
     bucket.put("m/ckptbuild-unfinished", b"")
     assert "still being published" in project.run("export", f"{bucket.url}/m", "-o", "out.npz", code=1).err
+
+
+def test_a_url_that_returns_to_a_target_gets_its_copy_again(project, bucket):
+    save_run(project, [1, 2, 3])
+    for chosen in "aba":
+        keys = {"a": "last: 2", "b": "last: 3"}
+        keys[chosen] += f", publish: {bucket.url}/model"
+        project.manifest("averages: {{a: {{from: run/, {a}}}, b: {{from: run/, {b}}}}}".format(**keys))
+        assert project.targets("status", "--check", "--lock-only", code=3)[chosen]["state"] == "stale"
+        project.run()
+        assert copy(bucket, "model") == contents(project / f"build/{chosen}.safetensors")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_an_older_lock_repairs_a_partial_copy_and_leaves_a_whole_one(project, bucket, proxy, whole):
+    folder(project, bucket)
+    save(project, 1)
+    project.run()
+    lock = (project / "ckptbuild.lock").read_bytes()
+    folder(project, bucket, size=16)
+    if not whole:
+        proxy.meddle = lambda request, forward: Reply(503) if request.method in ("DELETE", "POST") else forward()
+    project.run(code=int(not whole))
+    proxy.meddle, newer = None, contents(project / "build/web")
+    folder(project, bucket)
+    (project / "ckptbuild.lock").write_bytes(lock)
+    assert ("another version" in project.run().err) == whole
+    assert copy(bucket, "m/web") == (newer if whole else contents(project / "build/web"))
+
+
+def test_an_output_that_is_made_again_is_not_sent_again(project, bucket, proxy):
+    folder(project, bucket)
+    save(project, 1)
+    project.run()
+    shutil.rmtree(project / "build")
+    proxy.reset()
+    assert not project.run().err and {request.method for request in proxy.requests} == {"GET"}
+
+
+def test_a_link_is_published_again_when_what_it_leads_to_changes(project, bucket):
+    link = f"{{run: 'ln -s $PWD/${{mean}} ${{output}}', publish: {bucket.url}/latest}}"
+    project.manifest(f"averages: {{mean: {{from: run/}}}}\ncommands: {{latest: {link}}}")
+    for step in (1, 2):
+        save_run(project, [0, step])
+        project.run()
+        assert copy(bucket, "latest") == contents(project / "build/mean.safetensors")
+
+
+def test_two_spellings_of_one_url_cannot_be_shared(project, bucket):
+    a, b = (f"{{from: run/, publish: {bucket.url}/m/{name}}}" for name in ("", "a.safetensors"))
+    project.manifest(f"averages: {{a: {a}, b: {b}}}")
+    save_run(project, [1, 2])
+    assert "also published" in project.run("-k", code=1).err and not bucket.keys()
+
+
+def test_values_from_the_environment_are_not_shown_or_recorded(project, bucket, monkeypatch, tmp_path):
+    monkeypatch.setenv("PLACE", f"{bucket.url}/hidden-place")
+    monkeypatch.setenv("NAME", "hidden-name")
+    project.manifest("""
+        averages:
+          one: {from: run/, output: 'build/${env.NAME}.safetensors', publish: '${env.PLACE}/'}
+          each: {from: run/, last: 2, sliding: true, publish: '${env.PLACE}/${step}/'}
+    """)
+    save_run(project, [1, 2, 3])
+    bucket.put("hidden-place/hidden-name.safetensors", b"theirs")
+    said = [project.run("-k", "--cache", tmp_path / "cache", code=1), project.run("--overwrite", "--json")]
+    said.append(project.run("report"))
+    assert {"hidden-place/2/each@2.safetensors", "hidden-place/3/each@3.safetensors"} < set(bucket.keys())
+    files = [project / "ckptbuild.lock", project / "ckptbuild-report.html", *tmp_path.glob("cache/v1/results/*")]
+    assert "hidden-" not in str([said, [file.read_text() for file in files], copy(bucket, "hidden-place").values()])
+
+
+def test_a_single_job_publishes(project, bucket):
+    import ckptbuild
+
+    save_run(project, [1, 2])
+    project.run("average", "run", "-o", "mean.safetensors", "--publish", f"{bucket.url}/m/")
+    assert copy(bucket, "m/mean.safetensors") == contents(project / "mean.safetensors")
+    project.write("card.md", "# A model")
+    with contextlib.chdir(project.root):
+        ckptbuild.export("run", output="web", format="tfjs", files="card.md", publish=f"{bucket.url}/web")
+    assert copy(bucket, "web") == contents(project / "web") and "card.md" in copy(bucket, "web")

@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> Reply:
     manifest = manifest_of(args)
     display = Display(args, list(manifest.targets), fresh_too=True)
     if args.lock_only:
-        outcomes = compare_with_lock(manifest, manifest.select(args.targets) if args.targets else [])
+        outcomes = compare_with_lock(manifest, manifest.select(args.targets) if args.targets else None)
         for outcome in outcomes:
             display.finished(outcome)
     else:
