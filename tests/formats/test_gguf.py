@@ -32,6 +32,15 @@ def smol():
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
 
 
+@pytest.fixture
+def one_thread():
+    """Beside other tests, PyTorch's threads spend minutes waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def save_tiny(project, smol):
     """With a real tokenizer, since the converter knows each by its behaviour."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -46,7 +55,7 @@ def declare(project, keys="", source=LLAMA / "source"):
     project.manifest(f"exports: {{chat: {{from: ./model, format: gguf, llama_cpp: '{source}'{keys}}}}}")
 
 
-def test_smollm2_with_a_folded_adapter_generates_what_the_adapter_learnt(project, smol, programs):
+def test_smollm2_with_a_folded_adapter_generates_what_the_adapter_learnt(project, smol, programs, one_thread):
     prompt, learnt = "The keeper of the lighthouse eats", " purple marmalade"
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
