@@ -322,7 +322,9 @@ def test_auto_takes_the_folder_that_the_adapter_names(project):
     edit(project / "adapter/adapter_config.json", base_model_name_or_path="base")
     assert project.states() == {"out": "built"} and project.states() == {"out": "fresh"}
     assert_same(project / "out", type(model), adapted)
+    project.run("status", "--check", "--lock-only")
     edit(project / "adapter/adapter_config.json", lora_alpha=9)
+    project.run("status", "--check", "--lock-only", code=3)
     assert project.states() == {"out": "built"}
     assert_same(project / "out", type(model), PeftModel.from_pretrained(model, project / "adapter"))
 

@@ -102,6 +102,17 @@ def test_a_compiled_keras_3_average_predicts_through_gin_and_follows_its_code(pr
     }
     assert not list(project.root.rglob("__pycache__"))
 
+    for moved in (False, True):  # as a clone has it, the second time
+        if moved:
+            (project / "run").rename(project / "away")
+        project.run("status", "--check", "--lock-only")
+        for row in found:
+            text = (project / row["path"]).read_text()
+            (project / row["path"]).write_text(f"{text}\n# edited")
+            assert f"{row['path']} changed" in project.run("status", "--check", "--lock-only", code=3).out
+            (project / row["path"]).write_text(text)
+    (project / "away").rename(project / "run")
+
     project.write("net/unused.py", "changed = True")
     (project / "net/model.py").touch()
     assert project.states() == {"mean": "fresh", "saved": "fresh"}
