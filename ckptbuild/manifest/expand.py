@@ -79,10 +79,24 @@ def expand(document: Document, root: str, overrides: Mapping[str, Any]) -> Expan
         result[full_name] = Declared(
             path, kind, environment.paired(options, masked) if real.environment else options, masked, real.environment
         )
+    for name in top.get("averages") or ():
+        _share_out_keys([result[target] for target in groups[name]])
     globbed = [
         name for section in top.keys() - {"vars"} for name, value in (top[section] or {}).items() if _has_glob(value)
     ]
     return Expansion(result, groups, globbed)
+
+
+def _share_out_keys(sweep: list[Declared]) -> None:
+    """In a matrix over methods, a key that only some of them take is left out of the others."""
+    if len(sweep) < 2 or not (choice := (kind := kinds()[sweep[0].kind]).choice):
+        return
+    values = [str(one.options.get(choice.key)) for one in sweep]
+    for key in sweep[0].options.keys() - kind.options.fields.keys():
+        owners = set(choice.owners(key)) & set(values)
+        for one in (one for one, value in zip(sweep, values, strict=True) if owners and value not in owners):
+            del one.options[key]
+            one.masked.pop(key, None)
 
 
 def _check_names(document: Document, top: dict[str, Any]) -> None:

@@ -280,3 +280,15 @@ def test_a_matrix_sweeps_methods_and_numbers(project):
     targets = list(project.build().values())
     for target, (how, kept) in zip(targets, [(h, k) for h in matrix["how"] for k in matrix["kept"]], strict=True):
         assert_formula(load_file(project / target["output"]), states, "w", how, density=kept, weights=[kept, 1, 1])
+
+
+def test_a_sweep_gives_a_key_to_the_methods_that_take_it(project):
+    states = models({"w": 64})
+    declare(project, states, "${how}", density=0.25, matrix={"how": ["task_arithmetic", "ties"]})
+    plain, ties = (load_file(project / target["output"]) for target in project.build().values())
+    assert_formula(plain, states, "w", "task_arithmetic")
+    assert_formula(ties, states, "w", "ties", density=0.25)
+    declare(project, states, "${how}", density=0.5, matrix={"how": ["task_arithmetic", "ties"]})
+    assert project.states() == {"mix@task_arithmetic": "fresh", "mix@ties": "built"}
+    declare(project, states, "${how}", density=0.5, matrix={"how": ["task_arithmetic", "model_stock"]})
+    assert "'density' is for method" in project.run(code=2).err
