@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ckptbuild.errors import Error
+from ckptbuild.errors import Error, NoCheckpoints
 from ckptbuild.storage.entries import Entry, is_url
 from ckptbuild.storage.memo import Memo
 
@@ -44,7 +44,7 @@ def base_named_by(adapter: Entry, root: str, memo: Memo) -> str:
     if folders:
         return folders[0]
     if not HUB_NAME.fullmatch(name):
-        raise Error(config, f"its base, {name}, is no folder here", "give 'base' the model's path")
+        raise NoCheckpoints(config, f"its base, {name}, is no folder here", "give 'base' the model's path")
     from urllib.parse import quote  # slow to import, and a no-op seldom comes here
 
     return f"hf://{name}@{quote(revision, safe='')}" if revision else f"hf://{name}"

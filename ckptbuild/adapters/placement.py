@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, permutations
 from typing import Any, NamedTuple
 
-from ckptbuild.adapters import is_adapter, peft, vocabulary
+from ckptbuild.adapters import peft, vocabulary
 from ckptbuild.adapters.spellings import Places
 from ckptbuild.adapters.updates import Product
 from ckptbuild.errors import Error, listing
@@ -95,6 +95,7 @@ class Placement:
             for key, name in whole.items():
                 self._add_whole(key, name)
             self._add_updates([u for owner in owners for u in self._add_module(owner, owners[owner], targets[owner])])
+            self._refuse_lost_parts()
             self._refuse_gaps([owner for owner in owners if targets[owner] == [owner]])
         except (TypeError, re.error) as error:
             raise peft.misfit(adapter, str(error)) from error
@@ -107,8 +108,6 @@ class Placement:
         unusual = [key for key in peft.unusual_keys(config) if key not in _FOLDED]
         unusual += (key for key in ("alora_invocation_tokens", "layer_replication") if config.get(key))
         unusual += (key for key in config if key.startswith("use_") and config[key] and key not in _FOLDED)
-        if is_adapter(base):
-            raise Error(base.label, "it is an adapter, so it cannot be a base", "fold it in a target of its own first")
         if not config:
             raise self.refusal(f"it has no {ADAPTER_CONFIG}, which gives the scale", "name the adapter's folder")
         for key in unusual:
@@ -295,6 +294,15 @@ class Placement:
                 return not flag
         fact = f"'{square.parts[0]}' is square, and nothing says which way round '{square.key}' applies to it"
         raise self.refusal(fact, "merge it with PEFT's merge_and_unload")
+
+    def _refuse_lost_parts(self) -> None:
+        """What the config says was trained in full must be there, or the output would have the base's in its place."""
+        if self.config.get("trainable_token_indices") and not any(change.rows for change in self.changes.values()):
+            raise self.refusal("it lacks the rows that 'trainable_token_indices' lists", "restore it from a copy")
+        for module in self.config.get("modules_to_save") or ():
+            own = [name for name in self.tensors if f".{module}." in f".{name}"]
+            if own and not self.changes.keys() & own:
+                raise self.refusal(f"it lacks '{own[0]}', which 'modules_to_save' lists", "restore it from a copy")
 
     def _refuse_gaps(self, owners: Sequence[str]) -> None:
         """A config that adapts a module in every layer shows where the base has more layers, or tensors are lost."""

@@ -79,13 +79,19 @@ def files(base: Checkpoint, adapter: Checkpoint, *, new_tokens: bool) -> dict[st
     ours = {name: file for name, file in base.files.items() if _TOKENIZER.fullmatch(name)}
     if theirs and (new_tokens or not ours):
         return {name: file for name, file in base.files.items() if name not in ours} | theirs
-    if any(name not in ours or file.nbytes != ours[name].nbytes for name, file in theirs.items()):
-        progress.notice(f"{adapter.label} has other tokenizer files than its base; the output has the base's")
+    notice_other_tokenizers(base, [adapter])
     return dict(base.files)
 
 
+def notice_other_tokenizers(base: Checkpoint, inputs: Sequence[Checkpoint]) -> None:
+    ours = {(name, file.nbytes) for name, file in base.files.items()}
+    for other in inputs:
+        if {(name, file.nbytes) for name, file in other.files.items() if _TOKENIZER.fullmatch(name)} - ours:
+            progress.notice(f"{other.label} has other tokenizer files than its base; the output has the base's")
+
+
 def untied_like(base: Checkpoint, inputs: Sequence[Checkpoint]) -> Checkpoint:
-    """The base with a head of its own, where a fold gave one to an input that is merged on it."""
+    """The base with a head of its own, where an input that is put on it has one."""
     for other in inputs:
         heads = [key for key in other.items if HEAD.fullmatch(key)]
         if heads and other.files.get("config.json") and not parsed(other.files, "config.json").get(_TIE, True):

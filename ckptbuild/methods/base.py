@@ -16,6 +16,7 @@ class Method(Options):
     """Its docstring's first line is its entry in the reference. As it stands, it is a weighted mean."""
 
     needs_base: ClassVar[bool] = False  # then the base's tensor comes first among those that it combines
+    compares_updates: ClassVar[bool] = False  # then the base, which has none, cannot be an input too
     rereads: ClassVar[bool] = False  # whether it passes over a whole tensor before it gives a part of the result
     is_weighted_sum: ClassVar[bool] = True  # of the inputs, with the weights below
 

@@ -16,6 +16,7 @@ class ModelStock(Method):
     """For each tensor, a point between the base and the inputs' mean: nearer the mean, the more the inputs agree."""
 
     needs_base = True
+    compares_updates = True
     is_weighted_sum = False
     rereads = True
 

@@ -74,6 +74,8 @@ class Average(Streaming):
         if not self.method.is_weighted_sum and len(members) > limits.MERGED:
             fact = f"{self.method_name} takes at most {limits.MERGED} checkpoints, and there are {len(members)}"
             raise Error(fact, "select fewer, or average some of them first")
+        if self.method.compares_updates and base[0].entry.path in (member.entry.path for member in members):
+            raise Error(f"{self.method_name} takes only fine-tunes, and {base[0].entry} is the base", "change 'from'")
         shares = self.method.shares(len(members))
         inputs = [self.input(context, member, form, whole=True, base=True) for member in base]
         inputs += [

@@ -1,5 +1,6 @@
 """The one checkpoint that `base` names. It comes first among a target's inputs, and its row is marked `base`."""
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from ckptbuild.runs import series
 from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.source import Source
+from ckptbuild.storage.entries import Entry, is_url
 
 if TYPE_CHECKING:
     from ckptbuild.rules.streaming import Streaming
@@ -23,16 +25,26 @@ def find(rule: "Streaming", context: Context, members: Sequence[Member]) -> list
         if name in rule.names:
             found = rule.members(context, name, "combined")
         else:
-            source = Source([_named_by_adapters(rule.root, context, members)])
+            source = Source([path := _named_by_adapters(rule.root, context, members)])
+            _refuse_output(rule, context, path)
             found = series.members(Finder(rule.root, context.memo), source, "combined")
     except TooFew as error:
-        raise NoCheckpoints(f"'base': {error.problem}", "check 'base'") from None
+        raise NoCheckpoints(f"'base': {error.problem}", error.remedy) from None
     if len(found) > 1:
         those = listing((member.entry.label for member in found), 3)
         raise Error(f"'base' takes one checkpoint, and {name} stands for {len(found)}: {those}", "name one of them")
     (base,) = found
     source = base.source._replace(key=base.source.key or members[-1].source.key)
     return [base._replace(run=base.run._replace(source=source))]
+
+
+def _refuse_output(rule: "Streaming", context: Context, path: str) -> None:
+    """The manifest does not show what `auto` stands for, so neither the order of targets nor their outputs heed it."""
+    folder = os.path.join(os.path.realpath(path), "")
+    for output, (name, *_) in () if is_url(path) else context.workspace.owners.items():
+        if folder.startswith(os.path.join(output, "")):
+            fact = f"'base: auto' stands for {Entry.at(rule.root, path)}, which {name} writes"
+            raise Error(fact, "give it another 'output'" if name == rule.name else f"set 'base: {name}'")
 
 
 def _named_by_adapters(root: str, context: Context, members: Sequence[Member]) -> str:

@@ -66,6 +66,8 @@ class Streaming(Rule):
 
     def input(self, context: Context, member: Member, form: Format | None, *, whole: bool, **notes: Any) -> Input:
         """`whole` is for the checkpoint that gives the output its structure. Of the others only weights are read."""
+        if member.entry.path == self.outputs[0].parent.path:  # writing there would change it
+            raise Error(f"its output lies in {member.entry}, which it reads", "give it another 'output'")
         reading = [
             self.rule,
             form.name if form and not self.options.base else "",

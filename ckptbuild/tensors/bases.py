@@ -31,11 +31,12 @@ class Match(NamedTuple):
     terms: dict[str, list[Tensor]]  # by the template's matching names: the base's tensor, and then each input's
 
 
-def match(base: Checkpoint, inputs: Sequence[Checkpoint], policy: Policy) -> Match:
+def match(base: Checkpoint, inputs: Sequence[Checkpoint], policy: Policy, *, can_copy: bool = True) -> Match:
     """What is not combined comes from the newest input, as in any average."""
     newest, ours = inputs[-1], _weights(base)
     paired = [_pair(base, checkpoint) for checkpoint in inputs]
     wanted = policy.combined(base)
+    remedy = "check 'base', or " + ("list it under 'copy' to take it from the last input" if can_copy else "remove it")
     named, theirs = _copied(base, policy), _weights(newest)
     named_there = {theirs[name].tensor for name in _copied(newest, policy) if name in theirs}
     copied = named | {name for name, item in paired[-1].items() if item.tensor in named_there}
@@ -43,15 +44,19 @@ def match(base: Checkpoint, inputs: Sequence[Checkpoint], policy: Policy) -> Mat
     for name in (name for name in ours if name in wanted and name not in copied):
         lacking = [checkpoint for checkpoint, own in zip(inputs, paired, strict=True) if name not in own]
         if lacking and not _COMPUTED.search(name) and (len(lacking) < len(inputs) or _is_missed(name, paired[-1])):
-            remedy = "check 'base', or list it under 'copy' to take it from the last input, or else from the base"
-            raise Error(lacking[-1].label, f"it has no '{name}', which is in {base.label}", remedy)
+            otherwise = ", or else from the base" if can_copy else ""
+            raise Error(lacking[-1].label, f"it has no '{name}', which is in {base.label}", remedy + otherwise)
         if not lacking:
             terms[name] = [ours[name].tensor, *(own[name].tensor for own in paired)]
-            _check_shapes(name, terms[name], [base, *inputs])
+            _check_shapes(name, terms[name], [base, *inputs], remedy)
     for name in (name for name in paired[-1] if name not in terms and name not in copied):  # integers, above all
-        _check_shapes(name, [ours[name].tensor, paired[-1][name].tensor], [base, newest])
+        _check_shapes(name, [ours[name].tensor, paired[-1][name].tensor], [base, newest], remedy)
     _tie_heads(terms)
-    extra = [_extra(checkpoint, own, policy) for checkpoint, own in zip(inputs, paired, strict=True)]
+    extra = [_extra(checkpoint, own, policy, remedy) for checkpoint, own in zip(inputs, paired, strict=True)]
+    for checkpoint, own in zip(inputs, extra, strict=True):
+        if lost := [name for name in own if name not in theirs]:
+            fact = f"'copy' leaves out {listing(lost)} of {checkpoint.label}, which the last input lacks"
+            progress.notice(f"{fact}; to keep that, list {checkpoint.label} last")
     taken = {name: item for name, item in paired[-1].items() if name not in terms}
     if reshaped := [*extra[-1], *(name for name, item in taken.items() if not _fits(item, ours[name]))]:
         return _on_newest(base, newest, reshaped[0], terms, paired[-1])
@@ -121,19 +126,16 @@ def _is_missed(name: str, paired: Mapping[str, Item]) -> bool:
     return any(re.sub(r"\d+", "#", other) == kind or _PARAMETER.sub("", other) == module for other in paired)
 
 
-def _check_shapes(name: str, tensors: Sequence[Tensor], checkpoints: Sequence[Checkpoint]) -> None:
+def _check_shapes(name: str, tensors: Sequence[Tensor], checkpoints: Sequence[Checkpoint], remedy: str) -> None:
     model = tensors[0]
     for tensor, checkpoint in zip(tensors, checkpoints, strict=True):
         if tensor.shape != model.shape or tensor.dtype.kind != model.dtype.kind:
             ours, theirs = (t.dtype.name if tensor.shape == model.shape else list(t.shape) for t in (tensor, model))
-            raise Error(
-                checkpoint.label,
-                f"'{name}' is {ours}, but {theirs} in the base {checkpoints[0].label}",
-                "check 'base', or list it under 'copy' to take it from the last input",
-            )
+            fact = f"'{name}' is {ours}, but {theirs} in the base {checkpoints[0].label}"
+            raise Error(checkpoint.label, fact, remedy)
 
 
-def _extra(checkpoint: Checkpoint, paired: Mapping[str, Item], policy: Policy) -> list[str]:
+def _extra(checkpoint: Checkpoint, paired: Mapping[str, Item], policy: Policy, remedy: str) -> list[str]:
     """The weights that the base has no place for, which `copy` must name."""
     placed, combined = dict.fromkeys(item.tensor for item in paired.values()), policy.combined(checkpoint)
     extra = [
@@ -144,7 +146,6 @@ def _extra(checkpoint: Checkpoint, paired: Mapping[str, Item], policy: Policy) -
         and not (_COMPUTED.search(name) or any(_is_twin(name, item.tensor, other) for other in placed))
     ]
     for name in (name for name in extra if name in combined):
-        remedy = "check 'base', or list it under 'copy' to take it from the last input"
         raise Error(checkpoint.label, f"the base has no '{name}'", remedy)
     return extra
 
@@ -165,12 +166,12 @@ def _on_newest(
     return Match(newest, own)
 
 
-def rebased(base: Checkpoint, checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
-    """The base, with the weights of one input in place of its own."""
-    template, terms = match(base, [checkpoint], Policy(dtype=dtype))
-    keys, casts = names.matching_names(template), Casts(checkpoint.label)
+def rebased(matched: Match, label: str, dtype: DType | None) -> Checkpoint:
+    """The base, with the weights of its one input in place of its own."""
+    template, terms = matched
+    keys, casts = names.matching_names(template), Casts(label)
     items = dict(template.items)
     for name, (_, own) in terms.items():
         place = items[keys[name]]
         items[keys[name]] = place._replace(tensor=casts.to(name, own, place.dtype_under(dtype)))
-    return replace(template, label=checkpoint.label, items=items)
+    return replace(template, label=label, items=items)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from mergekit.config import MergeConfiguration
 from mergekit.merge import MergeOptions, run_merge
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 GUIDE = (Path(__file__).parents[2] / "docs/merging.md").read_text(encoding="utf-8")
@@ -95,6 +96,21 @@ def test_a_larger_vocabulary_is_refused_until_it_is_copied(project):
     assert torch.equal(result.lm_head.weight, model.lm_head.weight)
     base, *tuned = (loaded(project / name).model.norm.weight for name in ("base", *TUNED))
     torch.testing.assert_close(result.model.norm.weight, sum(tuned) - 2 * base)
+
+
+@pytest.mark.parametrize("stores_head", [False, True])
+def test_an_untied_model_stays_so_on_a_tied_base(project, stores_head):
+    model, tokens = loaded(project / "base"), torch.arange(8)[None]
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+    weights = {name: tensor for name, tensor in model.state_dict().items() if stores_head or "lm_head" not in name}
+    save_file(weights, project.path("tied/model.safetensors"), {"format": "pt"})
+    project.write("tied/config.json", json.dumps(model.config.to_dict() | {"tie_word_embeddings": True}))
+    model.lm_head.weight.data += 0.1 * torch.randn_like(model.lm_head.weight)
+    model.save_pretrained(project / "untied")
+    project.run("export", "untied", "--base", "tied", "--format", "safetensors", "-o", "out")
+    result = loaded(project / "out")
+    assert not result.config.tie_word_embeddings
+    torch.testing.assert_close(result(tokens).logits, model(tokens).logits)
 
 
 def test_a_cluster_writes_the_same_bytes(project):

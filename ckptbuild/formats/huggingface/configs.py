@@ -51,7 +51,7 @@ def refuse_other_bases(checkpoints: Sequence[Checkpoint]) -> None:
                     )
 
 
-def notice_differences(checkpoints: Sequence[Checkpoint]) -> None:
+def notice_differences(checkpoints: Sequence[Checkpoint], last: str = "the newest") -> None:
     for name in (_MODEL_CONFIG, ADAPTER_CONFIG):
         *older, newest = (_read(checkpoint, name) for checkpoint in checkpoints)
         for path, config in newest.items():
@@ -59,7 +59,7 @@ def notice_differences(checkpoints: Sequence[Checkpoint]) -> None:
             keys = {key for own in older if path in own for key, _ in ours ^ set(_settings(own[path]))}
             if keys:
                 those = listing(f"'{key}'" for key in sorted(keys))
-                progress.notice(f"the inputs' {path} differ in {those}; the output follows the newest")
+                progress.notice(f"the inputs' {path} differ in {those}; the output follows {last}")
 
 
 def _settings(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -132,8 +132,7 @@ class Averaging(Work):
         notice_unmatched("copy", policy.copy, [*average.spellings(base), *average.spellings(inputs[-1])])
         template, terms = bases.match(base, inputs, policy)
         terms = {name: [*map(unrounded, tensors)] for name, tensors in terms.items()}
-        if self.options.unrelated != "allow":
-            origins.check_base(terms, labels)
+        self.check_match(bases.Match(template, terms), base, inputs)
         formula = self._usual_formula(template, given)
         if self.method.needs_base:
             return self._average(template, terms, replace(formula, labels=labels))

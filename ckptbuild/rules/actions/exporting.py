@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptbuild import formats, progress
+from ckptbuild.adapters import vocabulary
 from ckptbuild.errors import Error, listing
 from ckptbuild.formats import ema, parts
 from ckptbuild.formats.description import Flattening, Format
@@ -11,6 +12,7 @@ from ckptbuild.formats.huggingface import configs
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.tensors import bases, names, pipeline, placeholders, quantised
+from ckptbuild.tensors.average import Policy
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
@@ -112,8 +114,12 @@ class Exporting(Work):
     def _rebased(self, base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         if (full := self.on_base(base, checkpoint)) is not checkpoint:
             return full
-        base, full = (with_units(with_keys(one, keys)) for one, keys in zip((base, full), self.keys, strict=True))
-        return bases.rebased(base, full, DTYPES[self.options.dtype] if self.options.dtype else None)
+        pair = vocabulary.untied_like(base, [full]), full
+        base, full = (with_units(with_keys(one, keys)) for one, keys in zip(pair, self.keys, strict=True))
+        dtype = DTYPES[self.options.dtype] if self.options.dtype else None
+        match = bases.match(base, [full], Policy(dtype=dtype), can_copy=False)
+        self.check_match(match, base, [full])
+        return bases.rebased(match, full.label, dtype)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
         if self.options.ema_weights:

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptbuild import adapters
+from ckptbuild.errors import Error
 from ckptbuild.formats.description import Format
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
@@ -14,6 +15,9 @@ from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
 from ckptbuild.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    from ckptbuild.tensors.bases import Match
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,28 @@ class Work(ABC):
 
     def on_base(self, base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         """The full model that an input stands for. Each input passes through here when there is a base."""
+        if adapters.is_adapter(base):
+            raise Error(base.label, "it is an adapter, so it cannot be a base", "fold it in a target of its own first")
         if not adapters.is_adapter(checkpoint):
             return checkpoint
         given, keyed = self.options.given, names.groups(base) != [""]
         base = names.with_key(base, self.keys[0]) if keyed else base
         dtype, allow = DTYPES.get(given.get("dtype", "")), given.get("nonfinite") == "allow"
         return adapters.folded(base, checkpoint, dtype, rename=given.get("rename"), allow_nonfinite=allow)
+
+    def check_match(self, match: "Match", base: Checkpoint, inputs: Sequence[Checkpoint]) -> None:
+        """Refuse inputs that were not tuned from the base, and tell of their settings that the output lacks."""
+        from ckptbuild.adapters import vocabulary
+        from ckptbuild.formats.huggingface import configs
+        from ckptbuild.tensors import origins
+
+        if self.options.given.get("unrelated") != "allow":
+            origins.check_base(match.terms, [checkpoint.label for checkpoint in (base, *inputs)])
+        if match.template is inputs[-1]:
+            configs.notice_differences(inputs)
+        else:
+            configs.notice_differences([*inputs, base], "the base")
+            vocabulary.notice_other_tokenizers(base, inputs)
 
     @abstractmethod
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
