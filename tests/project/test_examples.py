@@ -179,6 +179,22 @@ def test_digits(project, trained, monkeypatch):
     assert json.loads(subprocess.check_output(command, cwd=project.root))["accuracy"] > 0.9
 
 
+def test_merge(project, trained, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    trained("merge")
+    scores = build(project)["val"]["scores"]
+    best = min(scores, key=lambda row: row["loss"])
+
+    def evaluated(path, split):
+        return json.loads(subprocess.check_output([sys.executable, "evaluate.py", path, split], cwd=project.root))
+
+    assert len(scores) == 9 and evaluated("build/ship.safetensors", "validation")["loss"] == best["loss"]
+    assert {path.stem for path in project.root.glob("build/*.safetensors")} == {"ship", best["candidate"]}
+    held_out = evaluated("build/ship.safetensors", "test")
+    for task, other in (("mirrored", "inverted"), ("inverted", "mirrored")):
+        assert held_out[task] > 0.8 and evaluated(f"runs/{other}.safetensors", "test")[task] < 0.5
+
+
 def test_the_manifests_in_the_manual_are_valid(project):
     manifests = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/scripts.md").read_text(), re.DOTALL)
     assert manifests
