@@ -49,7 +49,7 @@ def _for_each_owner(choice: Choice, key: str) -> dict[str, Any]:
     for text, owners in meanings.items():
         others = [value for value in choice.kinds if value not in owners]
         which = f"Not for {', '.join(others)}" if len(others) < len(owners) else f"For {', '.join(owners)}"
-        sentences.append(f"{which}: {text[0].lower()}{text[1:]}")
+        sentences.append(f"{which}: {text[0].lower()}{text[1:]}" if others else text)
     return {"description": " ".join(sentences)} | ({"enum": values} if values else {})
 
 

@@ -95,7 +95,7 @@ class Running(Average):
     def _build(
         self, context: Context, output: Entry, action: Any, inputs: list[Input], newest: Input, reasons: list[str]
     ) -> Build:
-        summary = f"running {self.method_name} of {len(inputs)} checkpoints"
+        summary = f"running {self.method_name} of {len(inputs)} checkpoint{'s' * (len(inputs) != 1)}"
         return Build(output, summary, action, inputs, [newest, *needs_of(self, context)], False, reasons)
 
     def _output_recipe(self, output: Entry) -> list[Any]:

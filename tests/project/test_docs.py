@@ -4,7 +4,11 @@ import os
 import re
 import shlex
 import shutil
+import signal
+import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -37,6 +41,52 @@ def test_each_manifest_is_valid_and_builds_if_its_run_is_the_example(project, pa
     assert project.run("graph").out
     if "examples/run" in text:
         assert set(project.states().values()) == {"built"}
+
+
+def comparable(text):
+    """Targets are built side by side, so their times and the order of their lines vary."""
+    return sorted(re.sub(r" [\d.]+ s\b", "", line).split() for line in text.splitlines())
+
+
+@pytest.fixture
+def terminal(project, tmp_path):
+    """Types a command into one lasting shell, and gives what is printed. It waits for a background job's `lines`."""
+    screen = tmp_path / "screen"
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with (
+        screen.open("a") as written,
+        screen.open() as read,
+        subprocess.Popen(
+            ["bash"], cwd=project.root, env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=written, **options
+        ) as shell,
+    ):
+
+        def enter(command, lines=0):
+            print(f"{{ {command}\n}} >&2; echo $?", file=shell.stdin, flush=True)
+            assert shell.stdout.readline() == "0\n", command + read.read()
+            text, deadline = read.read(), time.monotonic() + 60
+            while text.count("\n") < lines and time.monotonic() < deadline:
+                time.sleep(0.05)
+                text += read.read()
+            return text
+
+        yield enter
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["README.md", "averaging.md", "watching.md", "rebuilding.md"])
+def test_each_guide_prints_what_it_shows(terminal, name):
+    typed = 0
+    for language, text in re.findall(r"^```(\w+)\n(.*?)^```", PAGES[name].read_text(), re.MULTILINE | re.DOTALL):
+        if language == "yaml":
+            terminal(f"printf %s {shlex.quote(text)} > ckptbuild.yaml")
+        elif language == "console":
+            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
+                assert comparable(terminal(command, shown.count("\n"))) == comparable(shown), command
+                typed += 1
+    assert typed
 
 
 def test_the_one_shot_examples_run(project):
