@@ -50,7 +50,8 @@ def read(entry: Entry) -> Checkpoint:
         tensors = dict(_from_partitions(model, optimizers))
     items = {name: Item(tensor, Role.WEIGHT, name, "module") for name, tensor in _state(entry, model, tensors).items()}
     values = {key: value for key, value in model.items() if key != "module" and not str(key).startswith("frozen_")}
-    return _with_config(Checkpoint(entry.label, "deepspeed", items, values=values, suffix=".safetensors"), entry)
+    checkpoint = Checkpoint(entry.label, "deepspeed", items, values=values, suffix=".safetensors", omits_optimizer=True)
+    return _with_config(checkpoint, entry)
 
 
 def _load(entry: Entry) -> Any:

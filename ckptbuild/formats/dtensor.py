@@ -34,7 +34,7 @@ def read(entry: Entry) -> Checkpoint:
     name = f"model_world_size_{count}_rank_{{}}.pt"
     shards.check_ranks(entry, {int(file[2]) for file in files}, count, name)
     items, values = dtensors.join(entry, [entry / name.format(rank) for rank in range(count)])
-    checkpoint = Checkpoint(entry.label, "dtensor", items, values=values, suffix=".safetensors")
+    checkpoint = Checkpoint(entry.label, "dtensor", items, values=values, suffix=".safetensors", omits_optimizer=True)
     for folder in (entry / "huggingface", entry):
         if gathered.has_config(folder):
             beside = [name for name in folder.names() if not _OF_A_RANK.fullmatch(name) and name != "fsdp_config.json"]

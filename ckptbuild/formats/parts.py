@@ -72,7 +72,8 @@ def read(entry: Entry) -> Checkpoint:
         notices += (f"{component.place}: {text}" for text in component.checkpoint.notices)
     structure = digests.of_value([(c.place, c.checkpoint.format, c.checkpoint.structure) for c in components])
     values = _merged({c.name: c.checkpoint.values for c in components} | tree.values)
-    return Checkpoint(entry.label, "parts", items, components, structure, values, files, notices=notices)
+    whole = Checkpoint(entry.label, "parts", items, components, structure, values, files, notices=notices)
+    return replace(whole, omits_optimizer=any(component.checkpoint.omits_optimizer for component in components))
 
 
 class _FolderContents:

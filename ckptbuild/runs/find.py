@@ -1,6 +1,8 @@
 """From a source's paths to the checkpoints that they stand for."""
 
+import glob
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -96,6 +98,7 @@ class _Scan:
         self.is_derived = (lambda *_: False) if finder.is_derived(top, "") else finder.is_derived
         self.unusable: list[Entry] = []  # bystanders, unless nothing else is found
         self.holders: dict[str, Entry] = {}  # for a checkpoint that may be a part of one, the folder of the whole
+        self.incomplete: dict[str, Unfinished] = {}  # by path
 
     def saves(self, entries: Iterable[Entry], none: str) -> list[Save]:
         found = {entry.path: entry for entry in self._among(entries, _DEPTH)}
@@ -104,6 +107,8 @@ class _Scan:
                 formats.read(entry)  # which says what it is
             raise NoCheckpoints(none)
         outermost = [Save(entry, self.memo) for path, entry in found.items() if os.path.dirname(path) not in found]
+        for save in outermost if self.incomplete else ():
+            save.damage = self.incomplete.get(save.entry.path)
         return self._joined(outermost) if self.holders else outermost
 
     def kind(self, entry: Entry) -> str:
@@ -180,9 +185,12 @@ class _Scan:
         # Beside a series, a folder with no number mostly holds something else: logs, samples, an export.
         # One numbered file, such as vgg16.pt, is no series.
         in_run = scanning and rest and any(families[family(e.name)] > 1 or names.has_label(e.name) for e in found)
+        peers = {_peers(entry.path): entry for entry in found} if any(map(Entry.is_folder, rest)) else {}
         for entry in rest:
             aside = in_run and "#" not in family(entry.name) and not self._holds_series(entry, numbered, 2)
             inner = self._inside(entry, depth) if entry.is_folder() and depth and not aside else []
+            if inner and (peer := peers.get(_peers(entry.path))) and (fault := _lack(entry, inner, peer)):
+                self.incomplete[entry.path], inner = fault, [entry]
             # What is named like its peers is one of them: damaged, or only just begun.
             found += inner or [entry] * (family(entry.name) in numbered and entry.exists())
         return found
@@ -226,6 +234,17 @@ class _Scan:
                     lacking = listing(sorted(set(wanted) - own))
                     whole.damage = Unfinished(holder, f"it lacks {lacking}, which its peers have", "leave it out")
         return list(result.values())
+
+
+def _lack(folder: Entry, inner: list[Entry], peer: Entry) -> Unfinished | None:
+    """A save may have only some of the files that make its peer a checkpoint, and those may pass for one too."""
+    own, theirs = folder.afresh().names(), peer.afresh().names()
+    lacking = [name for name in theirs if name not in own]
+    if not (lacking and names.is_step_folder(folder.name) and all(e.name in own and e.name in theirs for e in inner)):
+        return None
+    pattern = posixpath.join(glob.escape(folder.parent.label), re.sub(r"\d+", "*", folder.name), inner[0].name)
+    remedy = f"leave it out, or take that one file of each save, as in '{pattern}'"
+    return Unfinished(folder, f"it has {inner[0].name}, but lacks {listing(lacking, 2)}, which its peers have", remedy)
 
 
 def _has_own_time(name: names.Name, folder: set[int], indexes: set[int]) -> bool:

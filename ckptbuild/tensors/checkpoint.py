@@ -56,6 +56,7 @@ class Checkpoint:
     notices: Sequence[str] = ()  # about the rest of its folder, for an output that is a folder too
     suffix: str = ""  # of an output in this format; none for a folder
     has_optimizer: bool = True  # False once dropped: a writer then leaves out the optimizer's other state too
+    omits_optimizer: bool = False  # whether it was joined from ranks, whose optimizer state no output can hold
     # What only an output in its own format needs. It is opened on demand, and is no part of any other output's recipe.
     rest: "Callable[[Need], Checkpoint] | None" = None
     around: Callable[..., Any] | None = None  # given the result, its layout and the options, adds the trainer's files

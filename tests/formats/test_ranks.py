@@ -135,6 +135,46 @@ def test_no_rank_of_zero_may_be_missing_or_pass_alone(project, take, stage):
         (project / "away").rename(file)
 
 
+@pytest.mark.parametrize("source", ["run", "run/global_step*"])
+def test_a_save_that_has_only_its_model_file_so_far_is_left_out(project, take, source):
+    expected = take("zero2")
+    for file in project.root.glob("run/global_step2/*_optim_states.pt"):
+        file.unlink()
+    output, steps = build(project, source, "last: 1")
+    assert steps == [1]
+    assert_equal(load_file(output), expected[0])
+
+
+def test_a_save_that_lost_its_optimizer_files_fails_only_what_needs_it(project, take):
+    expected = take("zero2")
+    for file in project.root.glob("run/global_step1/*_optim_states.pt"):
+        file.unlink()
+    assert_equal(load_file(build(project, keys="last: 1")[0]), expected[1])
+    error = refusal(project, "run", "average")
+    assert OPTIMIZER.format(0) in error
+    output, steps = build(project, error.split("'")[1], "last: 2")
+    assert steps == [1, 2]
+    modules = [torch.load(file, weights_only=False)["module"] for file in sorted(project.root.glob("run/*/mp_rank*"))]
+    assert_equal(torch.load(output, weights_only=False)["module"], mean(modules))
+
+
+@pytest.mark.parametrize("optimizer", ["keep", "average"])
+@pytest.mark.parametrize("run", ["zero2", "llama", "verl", "parts", "mixed"])
+def test_the_optimizer_of_ranks_is_refused_and_never_ignored(project, take, trained, run, optimizer):
+    take(run if run in ("llama", "verl") else "zero2")
+    if run == "llama":
+        as_the_trainer_saves(project, trained)
+    for step in (1, 2) if run in ("parts", "mixed") else ():
+        actor = (project / f"run/global_step{step}").rename(project.path(f"run/step_{step}/actor"))
+        if run == "parts":
+            shutil.copytree(actor, actor.with_name("critic"))
+        else:
+            torch.save({"weight": torch.ones(2, 2)}, actor.with_name("critic.pt"))
+    project.manifest(f"sources: {{run: run}}\naverages: {{mean: {{from: run, optimizer: {optimizer}}}}}")
+    assert "only the weights of its ranks are joined" in project.run("build", code=1).err
+    assert len(build(project, keys="optimizer: drop")[1]) == 2
+
+
 def test_files_of_another_save_are_refused(project, take):
     take("zero3")
     first, second = (project / f"run/global_step{step}" for step in (1, 2))

@@ -102,6 +102,8 @@ class Averaging(Work):
         }
 
     def _completed(self, checkpoint: Checkpoint, *, whole: bool) -> Checkpoint:
+        if whole:
+            optimizers.refuse_omitted(checkpoint, self.options)
         wanted = self.format.name == checkpoint.format and (whole or not self.based)
         return checkpoint.completed(Need(whole, optimizers.asked(self.options))) if wanted else checkpoint
 

@@ -18,6 +18,12 @@ def asked(options: AverageOptions) -> str:
     return options.optimizer if "optimizer" in options.given and options.optimizer != "drop" else ""
 
 
+def refuse_omitted(newest: Checkpoint, options: AverageOptions) -> None:
+    if newest.omits_optimizer and (wanted := asked(options)):
+        fact = f"only the weights of its ranks are joined, so 'optimizer: {wanted}' cannot be honoured"
+        raise Error(newest.label, fact, "remove 'optimizer', and start a new run from the average")
+
+
 def check(newest: Checkpoint, options: AverageOptions, output: Format, *, kept: bool) -> None:
     """`kept` says whether the output has a place for all the tensors of the newest."""
     state = [item for item in newest.items.values() if item.role is Role.OPTIMIZER]
