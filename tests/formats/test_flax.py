@@ -71,6 +71,25 @@ def test_the_optimizer_is_dropped_whole_and_is_no_part_of_an_export(project, sta
     assert_equal(load_file(project / "last.safetensors"), {f"params.{k}": v for k, v in states[2].params.items()})
 
 
+def test_a_learnt_scalar_is_averaged_in_each_copy_of_the_parameters(project):
+    for step in (1, 2):
+        params = {"head": {"kernel": np.full((2, 2), step, "f4")}, "scale": np.array(step, "f4")}
+        save(project, f"run/checkpoint_{step}", {"params": params, "ema": params, "scale": np.array(step, "f4")})
+    project.run("average", "run", "-o", "mean.msgpack")
+    tree = load(project / "mean.msgpack")
+    assert (tree["params"]["scale"], tree["ema"]["scale"], tree["scale"]) == (1.5, 1.5, 2)
+
+
+def test_an_optimizers_hyperparams_do_not_hide_a_learnt_scalar(project):
+    for step in (1, 2):
+        model = {"kernel": np.full((2, 2), step, "f4"), "scale": np.array(step, "f4")}
+        state = optax.inject_hyperparams(optax.adam)(step / 4).init(model)
+        project.path(f"run/checkpoint_{step}").write_bytes(serialization.to_bytes({"model": model, "opt": state}))
+    project.run("average", "run", "-o", "mean.msgpack")
+    tree = load(project / "mean.msgpack")
+    assert (tree["model"]["scale"], tree["opt"]["hyperparams"]["learning_rate"]) == (1.5, 0.5)
+
+
 def test_every_kind_of_value_is_written_as_flax_writes_it(project):
     def tree(value):
         edges = [sign * 2**bits + by for bits in (5, 7, 8, 15, 16, 31, 32, 62) for sign in (1, -1) for by in (-1, 0)]

@@ -42,17 +42,26 @@ def roles(leaves: Mapping[Path, TreeLeaf]) -> dict[Path, Role]:
         for depth, key in enumerate(path):
             fields.setdefault(path[:depth], set()).add(key)
     optimizers = {node for node, keys in fields.items() if _is_optimizer(node, keys)}
-    has_collections = any(_COLLECTION.search(key) for keys in fields.values() for key in keys)
+    slots = {path for path in leaves if any(path[:depth] in optimizers for depth in range(len(path)))}
+    has_collections = any(_COLLECTION.search(key) for path in leaves.keys() - slots for key in path)
+    learnt = {  # the paths of the scalars inside a collection
+        path[depth + 1 :]
+        for path in leaves.keys() - slots
+        for depth, key in enumerate(path[:-1])
+        if not leaves[path].shape and _COLLECTION.search(key)
+    }
 
     def role(path: Path, array: TreeLeaf) -> Role:
         name = ".".join(path)
         keras = next((_KERAS[key] for key in path if key in _KERAS), None)
-        if keras is Role.OPTIMIZER or (not keras and any(path[:depth] in optimizers for depth in range(len(path)))):
+        if keras is Role.OPTIMIZER or (not keras and path in slots):
             return Role.OPTIMIZER
         if array.dtype.name == "uint32" and _RANDOM.search(name):
             return Role.OTHER
         if keras:
             return keras
+        if array.dtype.floating and not array.plain and any(path[depth:] in learnt for depth in range(1, len(path))):
+            return Role.WEIGHT  # in a copy of the parameters, such as `ema` or `target`
         # A lone number outside the parameters is a step or a score. In a tree of bare parameters it may be learnt.
         loose = not array.shape and not _COLLECTION.search(name)
         return Role.OTHER if loose and (has_collections or array.plain or not array.dtype.floating) else Role.WEIGHT
