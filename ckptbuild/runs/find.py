@@ -262,7 +262,10 @@ def _peers(path: str) -> str:
 
 
 def _labelled(folder: Entry) -> list[str]:
-    return [name for name in folder.names() if names.has_label(name) and not name.startswith("global_step")]
+    """DeepSpeed's copy of a model lies inside that model's folder. Several, with no trainer's state, are a run."""
+    every = [name for name in folder.names() if names.has_label(name)]
+    others = [name for name in every if not name.startswith("global_step")]
+    return every if len(every) - len(others) > 1 and not trainers.is_save_folder(folder) else others
 
 
 def _kind(entry: Entry) -> str:

@@ -280,6 +280,18 @@ def test_a_trainers_shards_become_a_model_folder(project, take, trained):
     assert_equal(load_file(project / "flat.safetensors"), mean(expected))
 
 
+def test_a_final_model_in_the_runs_folder_does_not_hide_its_saves(project, take, trained):
+    expected = take("llama")
+    shutil.copy(trained / "3/expected/config.json", project / "run")
+    torch.save(expected[-1], project / "run/pytorch_model.bin")
+    output, steps = build(project)
+    assert steps == [1, 2]
+    assert {path.name for path in output.iterdir()} == {"config.json", "model.safetensors"}
+    assert_equal(AutoModelForCausalLM.from_pretrained(output).state_dict(), mean(expected))
+    project.write("run/trainer_state.json", '{"global_step": 2}')  # as where each save was pushed over the last
+    assert build(project)[1] == [2]
+
+
 def test_gathered_weights_come_first_and_the_shards_can_be_named(project, take, trained):
     expected = take("llama")
     as_the_trainer_saves(project, trained)

@@ -38,7 +38,7 @@ _CLUTTER = re.compile(
 )
 _TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|random_states|custom_checkpoint|training_args)"
-    r"([_-][\w-]*\d)?\.(pt|pth|bin|pkl)|optimizer_\d+|trainer_state\.json|latest|zero_to_fp32\.py"
+    r"([_-][\w-]*\d)?\.(pt|pth|bin|pkl)|optimizer_\d+|trainer_state\.json|latest|zero_to_(fp32|torch)\.py"
 )
 _RESUME_COPY = re.compile(r"pytorch_model_fsdp(_\d+)?(\.bin)?|global_step\d+")  # the weights again, for the trainer
 _NUMBERED = re.compile(r"(.*[._-])?(checkpoint|ckpt|step|epoch|iter)[_=-]?\d+(\.(?!py$)\w+)?")
