@@ -20,7 +20,7 @@ from ckptbuild.runs import select
 from ckptbuild.runs.find import stamp_of
 from ckptbuild.runs.member import Member, Run
 from ckptbuild.runs.names import family
-from ckptbuild.runs.save import Save
+from ckptbuild.runs.save import Save, open_all
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, store_of
@@ -91,9 +91,7 @@ class Streaming(Rule):
         return Input(member.entry, topic=digests.of_value(reading), measure=measure, origin=member.origin, **notes)
 
     def run(self, context: Context, members: Sequence[Member], work: "Work", staged: str) -> dict[str, Any]:
-        for member in members:
-            member.save.facts()
-        checkpoints = [member.save.open() for member in members]
+        checkpoints = open_all([member.save for member in members])
         if self.options.base and self.options.unrelated != "allow":
             from ckptbuild.adapters import identity
 

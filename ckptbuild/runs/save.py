@@ -3,21 +3,24 @@
 import copy
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptbuild import formats
 from ckptbuild.errors import BadFile
 from ckptbuild.runs import trainers
 from ckptbuild.runs.trainers.base import Facts, Trainer
-from ckptbuild.storage.entries import Entry, Seen
+from ckptbuild.storage.entries import Entry, Seen, is_url
 from ckptbuild.storage.memo import Memo
 
 if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint
 
 T = TypeVar("T")
+
+_AT_ONCE = 8
 
 
 class _Opening:
@@ -110,3 +113,18 @@ class Save:
             return not (self.fault() or other.fault()) and is_equal("sample") and is_equal("weights")
         except BadFile:
             return False
+
+
+def open_all(saves: Sequence[Save]) -> list["Checkpoint"]:
+    """Check and open them. Those at URLs wait for their headers side by side."""
+
+    def opened(save: Save) -> "Checkpoint":
+        save.facts(hold=True)
+        return save.open()
+
+    if not any(is_url(save.entry.path) for save in saves):
+        return list(map(opened, saves))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return [one.result() for one in [pool.submit(copy_context().run, opened, save) for save in saves]]
