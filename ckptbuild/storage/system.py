@@ -10,6 +10,7 @@ import threading
 from typing import Any
 
 PORTABLE = bool(os.environ.get("CKPTBUILD_PORTABLE"))
+_M_ARENA_MAX = -8
 LINUX = sys.platform == "linux" and not PORTABLE
 POSITIONAL = hasattr(os, "preadv") and not PORTABLE
 # Non-blocking, so that a named pipe in a run folder cannot hang a build.
@@ -73,6 +74,12 @@ def exchange(first: str, second: str) -> bool:
     if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
         return False
     raise OSError(code, os.strerror(code), second)
+
+
+def share_heaps() -> None:
+    """glibc gives each thread a heap of its own, which costs tens of megabytes among many threads that only wait."""
+    if not PORTABLE and sys.platform == "linux" and hasattr(libc := _libc(), "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 2)
 
 
 def _libc() -> Any:

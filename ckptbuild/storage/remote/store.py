@@ -8,6 +8,7 @@ from typing import Protocol
 
 from xxhash import xxh3_128_hexdigest
 
+from ckptbuild.storage import system
 from ckptbuild.storage.base import File, Stamp
 from ckptbuild.storage.remote.reading import Fetch, RemoteFile
 
@@ -38,6 +39,7 @@ class Provider(Protocol):
 
 class RemoteStore:
     def __init__(self, root: str, provider: Provider) -> None:
+        system.share_heaps()
         self.root = root
         self.provider = provider
         self.listings: dict[str, Future[Listing]] = {}
