@@ -26,7 +26,7 @@ class Running(Average):
 
     def check(self) -> None:
         super().check()
-        for key in ("last", "best", "every"):
+        for key in ("last", "best", "every", "span"):
             if key in self.options.given:
                 raise BadOption(key, f"a running average takes every checkpoint, so it cannot have '{key}'")
 

@@ -288,3 +288,9 @@ def test_masks_and_counters_are_kept(project):
 def test_keys_that_make_no_sense_are_refused(project, key):
     declare(project, key)
     assert "running" in project.run(code=2).err
+
+
+@pytest.mark.parametrize("key", ["last: 2", "every: 2", "span: 2", "best: {metric: loss, mode: min}"])
+def test_a_selection_that_moves_is_refused(project, key):
+    declare(project, key)
+    assert f"it cannot have '{key.partition(':')[0]}'" in project.run(code=2).err
