@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,9 @@ from ckptbuild.manifest.load import Manifest
 from ckptbuild.storage import globs
 from ckptbuild.storage.entries import resolve
 
+# Logs grow all the time, so they are looked at only once in each interval.
+_CAN_WAIT = re.compile(rf"{re.escape(FOLDER)}|(\.(log|out|err|txt|csv|tsv|jsonl|wandb)|tfevents[^/]*)$")
+
 
 def watch(
     read: Callable[[], Manifest],
@@ -30,7 +34,7 @@ def watch(
 ) -> Iterator[str | None]:
     """Yield after each round what is wrong with the manifest, if anything, for ever.
 
-    A round follows any file event, and also `interval` seconds without one. A round with nothing to do is cheap, and
+    A round follows a file event, or else comes after `interval` seconds. A round with nothing to do is cheap, and
     so covers what sends no events: network filesystems, object stores, folders that do not exist yet.
     """
     settings, failures = replace(settings, keep_going=True, interval=interval), Failures()
@@ -62,15 +66,20 @@ def _changes(places: list[str], interval: float) -> Iterator[object]:
     if places:
         # Past the system's limit on watches, or once a watched folder is gone, the timer alone is left.
         with suppress(OSError, RuntimeError):
-            yield from watchfiles.watch(
+            events = watchfiles.watch(
                 *places,
-                watch_filter=lambda change, path: FOLDER not in path,
+                watch_filter=None,
                 debounce=200,
                 step=20,
                 rust_timeout=max(1, round(interval * 1000)),
                 yield_on_timeout=True,
                 ignore_permission_denied=True,
             )
+            due = time.monotonic() + interval
+            for batch in events:
+                if not batch or time.monotonic() >= due or not all(_CAN_WAIT.search(path) for _, path in batch):
+                    yield None
+                    due = time.monotonic() + interval
     while True:
         time.sleep(interval)
         yield None

@@ -62,6 +62,7 @@ class Evaluation(Rule):
                 except Error as error:
                     errors[row["candidate"]] = error
             self._note_losses(context, rows, missed)
+            _note_restart(present, past)
             scores = [row["scores"] or found.get(row["key"]) for row in rows]
             _write(staged, [row | {"scores": own} for row, own in zip(rows, scores, strict=True) if own])
             failure = Error(f"{listing(errors)} could not be scored: {next(iter(errors.values()))}") if errors else None
@@ -250,6 +251,18 @@ class Evaluation(Rule):
             for row in order
         ]
         return {"scores": scores, "ranked_by": {"metric": best.metric, "mode": best.mode}}
+
+
+def _note_restart(present: list[Row], past: list[Row]) -> None:
+    """Rotation deletes the oldest. A deleted checkpoint that is ahead of all that are left is from another attempt."""
+    newest: dict[str, int] = {}
+    for row in (row for row in present if row["step"] is not None and "terms" not in row):
+        newest[row["from"]] = max(newest.get(row["from"], 0), row["step"])
+    if ahead := [row["step"] for row in past if row["from"] in newest and (row["step"] or 0) > newest[row["from"]]]:
+        progress.notice(
+            f"it also ranks deleted checkpoints up to step {max(ahead)}, which is past the run's newest; "
+            "if this is a new run, give it a folder of its own"
+        )
 
 
 def ranked(rows: list[Row], best: Best) -> list[Row]:

@@ -361,3 +361,12 @@ def test_a_soup_uses_the_scores_of_an_evaluation(project):
     assert calls(project) == [4, 5]
     project.run("soup")
     assert calls(project) == [4.5]
+
+
+def test_a_new_run_in_an_old_run_s_folder_is_pointed_out(project):
+    project.manifest(CURVE)
+    save_run(project, [4, 5, 6])
+    assert "new run" not in project.run().err
+    shutil.rmtree(project / "run")
+    save_run(project, [1, 2])
+    assert "up to step 6" in project.run().err
