@@ -133,6 +133,7 @@ class Cache:
         # Only a mode that was set on purpose is kept. The others follow the umask of whoever restores them.
         usual = dict.fromkeys(paths, 0o666 & ~umask) | dict.fromkeys(folders, 0o777 & ~umask)
         chosen = {name: modes[name] & 0o777 for name, mode in usual.items() if modes[name] & 0o777 != mode}
+        record = json.loads(json.dumps(record, sort_keys=True))  # the same entry, whether from a build or from the lock
         result = {"record": record, "files": sealed.files, "executable": [n for n in paths if modes[n] & 0o100]}
         result |= {"folders": folders, "links": sealed.links, "modes": dict(sorted(chosen.items()))}
         private = any(not mode & 0o044 for mode in chosen.values())
