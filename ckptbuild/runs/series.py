@@ -158,6 +158,9 @@ def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
         raise found.one_of(fact, runs, more)
     _refuse_parts(found)
     result = [member for run in runs for member in run]
+    steps = {member.step for member in result if member.run.clock == "step" and not _is_run(member)}
+    if use == "ordered" and len(steps) == len(result) == len(runs) and len({m.entry.parent.path for m in result}) == 1:
+        return sorted(result, key=lambda member: member.step or 0)  # plain names side by side, each with its own step
     if use == "ordered" and len(result) > 1 and (len(runs) > 1 or not result[-1].run.evidence):
         labels, run = [member.entry.label for member in result], result[0].run
         remedy = "list them from oldest to newest, or set 'step' on the source"
@@ -165,6 +168,11 @@ def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
             f"nothing tells the order of {listing(labels)}", remedy, run.source, run.path, [{"path": labels}]
         )
     return result if use == "ordered" else [member for run in runs for member in _with_strangers(found, run)]
+
+
+def _is_run(member: Member) -> bool:
+    """A folder with a plain name, such as exp_a, holds the result of a run of its own."""
+    return member.entry.is_folder()
 
 
 def _refuse_parts(found: Listing) -> None:

@@ -253,11 +253,12 @@ def test_a_lock_with_a_wrong_value(run, path, new):
 def test_a_cache_entry_that_is_wrong_or_points_outside_is_a_miss(run, path, new):
     run.build("--cache", "cache")
     run.run("clean")
-    (entry,) = (run / "cache/v1/results").iterdir()
-    result = json.loads(entry.read_text())["result"]
     path = [part.format(root=run.root) if isinstance(part, str) else part for part in path]
-    changed(result, path, min(result["files"].values()) if new == "a stored file" else new)
-    entry.write_text(json.dumps({"result": result, "check": digests.of_value([entry.name, result])}))
+    for entry in (run / "cache/v1/results").iterdir():  # one by its inputs, and one by its digest
+        result = json.loads(entry.read_text())["result"]
+        changed(result, path, min(result["files"].values()) if new == "a stored file" else new)
+        entry.write_text(json.dumps({"result": result, "check": digests.of_value([entry.name, result])}))
+    run.run("pull", "--cache", "cache", code=1)
     assert run.states("--cache", "cache") == {"web": "built"}
     assert not [*run.root.parent.rglob("outside"), *run.root.rglob("extra")] and (run / "ckptbuild.yaml").exists()
 

@@ -91,6 +91,10 @@ def read(path, name):
         return tf.train.load_variable(str(path), f"{name}/.ATTRIBUTES/VARIABLE_VALUE")
     if path.suffix == ".safetensors":
         return load_file(path)[name]
+    if (path / "_CHECKPOINT_METADATA").exists():
+        import orbax.checkpoint as ocp
+
+        return ocp.StandardCheckpointer().restore(path / "default")["params"]["kernel"].__array__()
     if path.is_dir():
         part, _, name = name.rpartition("/")
         return load_file(next((path / part).glob("*.safetensors")))[name]
