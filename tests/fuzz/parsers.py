@@ -191,8 +191,13 @@ def lock(data):
     build("locked", dry_run=True)
 
 
+@cache
 def _result():
-    (path,) = Path("project/cache/v1/results").iterdir()
+    """The one that a build looks up, and not the one for `pull`."""
+    from ckptbuild.engine.cache import _key_of
+
+    (record,) = json.loads(Path("project/cached.lock").read_bytes())["targets"].values()
+    (path,) = (path for path in Path("project/cache/v1/results").iterdir() if path.name != _key_of(record["digest"]))
     return path
 
 
