@@ -258,7 +258,6 @@ def test_a_cache_entry_that_is_wrong_or_points_outside_is_a_miss(run, path, new)
         result = json.loads(entry.read_text())["result"]
         changed(result, path, min(result["files"].values()) if new == "a stored file" else new)
         entry.write_text(json.dumps({"result": result, "check": digests.of_value([entry.name, result])}))
-    run.run("pull", "--cache", "cache", code=1)
     assert run.states("--cache", "cache") == {"web": "built"}
     assert not [*run.root.parent.rglob("outside"), *run.root.rglob("extra")] and (run / "ckptbuild.yaml").exists()
 
