@@ -160,6 +160,15 @@ def report(results, weights):
     print(f"\nWith the delay, it keeps {times[1] / times[2]:.0%} of its speed.")
 
 
+def generated(run, *description):
+    """The folder of a run, which is made if it is not there."""
+    if not (run := run.resolve()).exists():
+        subprocess.run(
+            [sys.executable, Path(__file__).with_name("generate.py"), run, *map(str, description)], check=True
+        )
+    return run
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="124M", help="as in generate.py (default: %(default)s)")
@@ -168,10 +177,7 @@ def main():
     parser.add_argument("--run", type=Path, help="where to keep the checkpoints; made if it is not there")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        run = (options.run or Path(scratch, "run")).resolve()
-        if not run.exists():
-            generate = [sys.executable, Path(__file__).with_name("generate.py"), run, options.model]
-            subprocess.run([*generate, "float32", "adam", str(options.count)], check=True)
+        run = generated(options.run or Path(scratch, "run"), options.model, "float32", "adam", options.count)
         files = list(run.iterdir())
         tensors = json.loads(subprocess.check_output([*CKPTBUILD, "inspect", files[0], "--json"]))["tensors"]
         weights = len(files) * sum(tensor["size"] for tensor in tensors if tensor["role"] == "weight")

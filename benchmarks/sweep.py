@@ -3,12 +3,11 @@
 import argparse
 import filecmp
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from remote import CKPTBUILD, Server
+from remote import CKPTBUILD, Server, generated
 from timing import measure
 
 MANIFEST = """
@@ -24,10 +23,7 @@ def main():
     parser.add_argument("--run", type=Path, help="where to keep the checkpoints; made if it is not there")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        run = (options.run or Path(scratch, "run")).resolve()
-        if not run.exists():
-            generate = [sys.executable, Path(__file__).with_name("generate.py"), run, options.model]
-            subprocess.run([*generate, "bfloat16", "safetensors", "20"], check=True)
+        run = generated(options.run or Path(scratch, "run"), options.model, "bfloat16", "safetensors", 20)
         stored, server, first = sum(file.stat().st_size for file in run.iterdir()), Server(run), None
         server.delay = 0.03
         print("| source | built | time | peak memory | bytes sent / inputs |\n" + "| --- " * 5 + "|")
