@@ -12,6 +12,7 @@ from ckptbuild.api import mergekit, scoring
 from ckptbuild.api.runs import Inspection
 from ckptbuild.errors import Error, NoCheckpoints, TooFew, UsageError, listing
 from ckptbuild.formats.description import Flattening
+from ckptbuild.formats.registry import SUGGESTED
 from ckptbuild.manifest.document import Document, scalar
 from ckptbuild.progress import notice
 from ckptbuild.rules.actions.exporting import Exporting
@@ -125,20 +126,19 @@ def _at_least(found: int, asked: int) -> str:
 
 
 def _export(newest: Checkpoint, origin: str) -> Iterator[str]:
-    if newest.format in ("huggingface", "safetensors") or (
-        formats.named(newest.format).flattened_as and not names.groups(newest)[1:]
-    ):
-        output = ", output: build/small" if newest.format == "huggingface" else ""
+    form = formats.named(newest.format)
+    if form.holds_files or form.name == SUGGESTED[0] or (form.flattened_as and not names.groups(newest)[1:]):
+        output = ", output: build/small" * form.holds_files
         yield "# For a copy in half precision:"
         yield "# exports:"
-        yield f"#   small: {{from: {origin}, format: safetensors, dtype: bfloat16{output}}}"
+        yield f"#   small: {{from: {origin}, format: {SUGGESTED[0]}, dtype: bfloat16{output}}}"
         return
     sizes = dict.fromkeys(names.model_groups(newest), 0)
     for item in newest.weights().values():
         if item.group in sizes:
             sizes[item.group] += item.tensor.count * item.summable
     keys = [max(filter(None, sizes), key=sizes.__getitem__)] if len(sizes) > 1 else []
-    if fitting := next((name for name in ("safetensors", "torch") if _exports(newest, name, keys)), None):
+    if fitting := next((name for name in SUGGESTED if _exports(newest, name, keys)), None):
         yield "# The weights alone, for code that has no trainer."
         if keys:
             yield f"# 'key' chooses among the state dicts: {listing(map(_value, filter(None, sizes)), 8)}."

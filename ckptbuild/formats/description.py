@@ -134,6 +134,8 @@ class Format(NamedTuple):
     holds_files: bool = False  # whether side files and further components go into an export
     separate_files: bool = False  # whether its files can be written on different hosts
     structured: bool = False  # whether its module is `Structured`
+    object_graph: bool = False  # whether its keys are paths among the objects that were saved
+    trainer: str = ""  # the name of the only trainer that writes it
     converter: Converter | None = None
 
     @property

@@ -62,6 +62,8 @@ class GgufOptions(InChild):
     quantize: GgufType | None = option("A type of llama.cpp's converter or of llama-quantize. Default: auto, 16 bits.")
 
 
+SUGGESTED = ("safetensors", "torch")  # for an export of the weights alone, the first that can hold them
+
 FORMATS = [
     Format(
         "torch",
@@ -88,12 +90,14 @@ FORMATS = [
         "tensorflow",
         export=(Flattening, BundleOptions),
         structured=True,
+        object_graph=True,
         about="a folder; a TF2 input keeps its keys and a pruned object graph",
     ),
     Format(
         "saved_model",
         "savedmodel",
         export=(SavedModelOptions,),
+        object_graph=True,
         about="a SavedModel, from your model's code or a `.keras` file",
         converter=Converter(
             "saved_model",
@@ -155,7 +159,7 @@ FORMATS = [
         about="a file for llama.cpp, from a Hugging Face folder or an adapter with `base`",
         converter=Converter("gguf_model", "huggingface", "", ("transformers",)),
     ),
-    Format("keras", "keras", own_suffixes=(".weights.h5", ".h5", ".keras")),
+    Format("keras", "keras", own_suffixes=(".weights.h5", ".h5", ".keras"), trainer="Keras"),
     Format("orbax", "orbax", nested=True, completing=True),
     Format("torch_distributed", "distributed", nested=True, completing=True),
     Format("stable-baselines3", "ckptbuild.formats.archive.baselines", own_suffixes=(".zip",), completing=True),

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from ckptbuild import formats
 from ckptbuild.errors import BadFile, InputChanged, NoCheckpoints, Unfinished, listing, suggest
+from ckptbuild.formats import files
+from ckptbuild.formats.files import INDEX, SHARD, STATE, UNUSABLE, as_prefix
 from ckptbuild.runs import names, trainers
 from ckptbuild.runs.names import family
 from ckptbuild.runs.save import Save
@@ -20,14 +22,11 @@ from ckptbuild.storage.memo import Memo
 
 _DEPTH = 5
 _ONE_STEP = re.compile(r"(checkpoint|ckpt|(global_)?step)[-_]?\d+")
-_V1_SHARD = re.compile(r"(.+)(?<!\.data)-\d{5}-of-(\d{5})")
 _EMA = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
 # A backup, a file that is being downloaded, or one that is written under a name that it will not keep.
 _TEMPORARY = re.compile(
     r".*(\.(tmp|temp|part|partial|incomplete|crdownload|bak\d*)|~|(\d|ckpt)_temp|_temp_[0-9a-f]{32})$|tmp-checkpoint-"
 )
-# What a file in a known format is, where it is no checkpoint of a run.
-_UNUSABLE, _SHARD, _STATE = "unusable", "shard", "state"
 
 
 class Found(NamedTuple):
@@ -37,8 +36,8 @@ class Found(NamedTuple):
 
 
 def stamp_of(entry: Entry) -> Stamp | None:
-    """Of a checkpoint, which may be a TensorFlow prefix and no file."""
-    return entry.stamp or entry.plus(".index").stamp
+    """Of a checkpoint, whose path may be a prefix and no file."""
+    return entry.stamp or entry.plus(INDEX).stamp
 
 
 class Finder:
@@ -58,7 +57,7 @@ class Finder:
         return found._replace(saves=[save.copy() for save in found.saves])
 
     def _find(self, path: str, whole: bool) -> Found:
-        entry = _as_prefix(Entry.at(self.root, path))
+        entry = as_prefix(Entry.at(self.root, path))
         if globs.is_pattern(path) and not stamp_of(entry):
             scan = _Scan(self, globs.top_of(self.root, path))
             return Found(
@@ -70,9 +69,9 @@ class Finder:
                 "glob",
             )
         scan = _Scan(self, entry)
-        if (kind := scan.kind(entry)) == _SHARD:
+        if (kind := scan.kind(entry)) == SHARD:
             raise BadFile(entry, "it is one shard of a model", f"name its folder, {entry.parent}")
-        if kind not in ("", _UNUSABLE) and (whole or not scan.is_run(entry)):
+        if kind not in ("", UNUSABLE) and (whole or not scan.is_run(entry)):
             return Found([Save(entry, self.memo)], entry.afresh().parent, "outright")
         if entry.is_folder():
             scan.whole = whole
@@ -113,7 +112,7 @@ class _Scan:
 
     def kind(self, entry: Entry) -> str:
         try:
-            return self.memo.recall("kind", entry, _kind)
+            return self.memo.recall("kind", entry, files.kind)
         except (Unfinished, InputChanged):  # it vanished, or is growing
             return ""
 
@@ -123,7 +122,7 @@ class _Scan:
             return False
         numbered = names.has_label(entry.name)  # then a numbered file in it may be a part of this one checkpoint
         for child in (entry.afresh() / name for name in _labelled(entry)):
-            if self.kind(child) not in ("", _UNUSABLE, _SHARD, _STATE):
+            if self.kind(child) not in ("", UNUSABLE, SHARD, STATE):
                 if child.is_folder() or not numbered:
                     return True
             elif child.is_folder() and self._inside(child, 2):
@@ -131,7 +130,7 @@ class _Scan:
         return False
 
     def _inside(self, folder: Entry, depth: int) -> list[Entry]:
-        is_model = self.kind(folder) not in ("", _UNUSABLE)  # then its own files are left alone
+        is_model = self.kind(folder) not in ("", UNUSABLE)  # then its own files are left alone
         every = _labelled(folder) if is_model else [name for name in folder.names() if not name.startswith(".")]
         found = self._among(((folder / name).afresh() for name in every), depth - 1, scanning=True)
         if found and not is_model and self._may_be_one(folder, found):
@@ -162,23 +161,23 @@ class _Scan:
         found: list[Entry] = []
         rest: list[Entry] = []
         series: set[str] = set()
-        for entry in map(_as_prefix, entries):
+        for entry in map(as_prefix, entries):
             if entry.path != self.top.path and (self.is_derived(entry, self.top.path) or _TEMPORARY.match(entry.name)):
                 continue
             if is_url(entry.path) and _peers(entry.path) in series and entry.is_file():
                 found.append(entry)  # it would count as one of them whatever it held, so it is not worth a request
                 continue
             kind = self.kind(entry)
-            if kind == _SHARD:
+            if kind == SHARD:
                 if not self.kind(folder := entry.parent.afresh()):
                     raise BadFile(entry, "it is one shard of a model, and its folder has no index", "copy them all")
                 found.append(folder)
-            elif kind not in ("", _UNUSABLE, _STATE) and not self.is_run(entry):
+            elif kind not in ("", UNUSABLE, STATE) and not self.is_run(entry):
                 found.append(entry)
                 if is_url(entry.path) and entry.is_file():
                     series.add(_peers(entry.path))
-            elif kind != _STATE:
-                self.unusable += [entry] * (kind == _UNUSABLE)
+            elif kind != STATE:
+                self.unusable += [entry] * (kind == UNUSABLE)
                 rest.append(entry)
         families = Counter(family(entry.name) for entry in found) if rest else {}
         numbered = {name for name in families if "#" in name}
@@ -204,7 +203,7 @@ class _Scan:
             if "#" not in kind:
                 if self._holds_series(child, numbered, depth - 1):
                     return True
-            elif (family(name.removesuffix(".index")) in numbered or names.has_label(name)) and self._among([child], 2):
+            elif (family(name.removesuffix(INDEX)) in numbered or names.has_label(name)) and self._among([child], 2):
                 return True
         return False
 
@@ -266,32 +265,3 @@ def _labelled(folder: Entry) -> list[str]:
     every = [name for name in folder.names() if names.has_label(name)]
     others = [name for name in every if not name.startswith("global_step")]
     return every if len(every) - len(others) > 1 and not trainers.is_save_folder(folder) else others
-
-
-def _kind(entry: Entry) -> str:
-    """'checkpoint', or why it is no checkpoint of a run, or '' for what is in no known format."""
-    from ckptbuild.formats import huggingface
-    from ckptbuild.formats.huggingface import side_files
-
-    if not (name := formats.checkpoint_format(entry)):
-        return _UNUSABLE if formats.identify(entry) else ""
-    if formats.is_listed_shard(entry):
-        return _UNUSABLE
-    if entry.is_file() and huggingface.is_shard(entry.name):
-        return _SHARD
-    return (
-        _STATE
-        if name == "running_sum" or (side_files.is_trainer_state(entry.name) and entry.name != "latest")
-        else "checkpoint"
-    )
-
-
-def _as_prefix(entry: Entry) -> Entry:
-    """A TensorFlow checkpoint goes by the prefix of its files."""
-    if entry.path.endswith(".index") and entry.is_file():
-        return Entry(entry.path.removesuffix(".index"), entry.label.removesuffix(".index"))
-    if shard := _V1_SHARD.fullmatch(entry.name):
-        first = entry.afresh().parent / f"{shard[1]}-00000-of-{shard[2]}"
-        if formats.identify(first) == "tf_checkpoint":  # data sets are sharded under such names too
-            return (entry.parent / shard[1]).afresh()
-    return entry

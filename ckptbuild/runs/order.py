@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import Error, listing
+from ckptbuild.formats.files import INDEX
 from ckptbuild.runs.member import Member, Run
 from ckptbuild.runs.names import Name, parse
 from ckptbuild.runs.save import Save
@@ -208,7 +209,7 @@ def path_of(saves: Sequence[Save], named: Named, run: Run) -> str | list[str]:
     for clock in ("*", "[0-9]*", "*[0-9]"):
         patterns = {named[save].pattern(clock) for save in saves if named[save].scheme.clocks}
         if len(patterns) == 1 and not fnmatch.filter(others, pattern := patterns.pop()):
-            return glob.escape(top) + pattern + ("" if saves[-1].entry.exists() else ".index")
+            return glob.escape(top) + pattern + ("" if saves[-1].entry.exists() else INDEX)
     return [save.entry.label for save in saves]
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ckptbuild import formats
 from ckptbuild.runs.trainers.base import Trainer
 from ckptbuild.storage.entries import Entry
 
@@ -24,10 +25,9 @@ class Keras(Trainer):
     name, evidence = "Keras", "its own file formats"
 
     def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
-        graph = checkpoint.items if checkpoint.format in ("tf_checkpoint", "saved_model") else ()
-        return checkpoint.format == "keras" or any(
-            key.startswith(("layer_with_weights-", "_operations/")) for key in graph
-        )
+        form = formats.named(checkpoint.format)
+        layers = (key.startswith(("layer_with_weights-", "_operations/")) for key in checkpoint.items)
+        return form.trainer == self.name or (form.object_graph and any(layers))
 
     def spellings(self, metric: str) -> Sequence[str]:
         folder = "validation" if metric.startswith("val_") else "train"
