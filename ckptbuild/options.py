@@ -137,7 +137,7 @@ class Choice(NamedTuple):
 
 def size_in_bytes(size: int | str) -> int:
     """From a number, or text such as 500MB or 4 MiB."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(size).upper())
+    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:E\+?\d\d?)?) ?(?:([KMGT])(I?))?B?", str(size).upper())
     if not found:
         raise ValueError(f"'{size}' is not a size such as 500MB")
     return max(1, round(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")))

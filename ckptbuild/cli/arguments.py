@@ -233,5 +233,5 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if asked := {"-h", "--help", "--version"}.intersection(argv):
             whole().parse_args(sorted(asked))
     if COMMANDS[name].module == "job":
-        argv = list(flags.unambiguous(name, argv))
+        argv = flags.unambiguous(name, argv)
     return _furnish(Parser(prog=f"ckptbuild {name}"), name).parse_intermixed_args(argv)

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +16,10 @@ _NOT_FLAGS = ("from", "output", "matrix", "sliding", "keep")
 def _keys(kind: str) -> dict[str, dict[str, Any]]:
     own = {key: rule for key, rule in schema.keys(kind).items() if key not in _NOT_FLAGS}
     return own | {key: schema.keys("source")[key] for key in load.SOURCE_KEYS}
+
+
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
 
 
 def _add(parser: argparse.ArgumentParser, kind: str) -> None:
@@ -33,7 +37,7 @@ def _add(parser: argparse.ArgumentParser, kind: str) -> None:
         elif "array" in types:
             options |= {"action": "append", "metavar": "A,B,.." if types == "array" else key.upper()}
         help = rule["description"].replace("%", "%%")
-        group.add_argument(f"--{key.replace('_', '-')}", dest=dest, help=help, **options)
+        group.add_argument(_flag(key), dest=dest, help=help, **options)
 
 
 def average(parser: argparse.ArgumentParser) -> None:
@@ -46,14 +50,18 @@ def export(parser: argparse.ArgumentParser) -> None:
     _add(parser, "export")
 
 
-def unambiguous(kind: str, argv: Sequence[str]) -> Iterator[str]:
-    """Keep argparse from taking the weights -1,2 for a flag, and a path after a switch for the switch's value."""
-    switches = {f"--{key}" for key, rule in _keys(kind).items() if rule.get("type") == "boolean"}
+def unambiguous(kind: str, argv: Sequence[str]) -> list[str]:
+    """Keep argparse from taking -1e-3 or -1,2 for a flag, and a path after a switch for the switch's value."""
+    types = {_flag(key): rule.get("type") for key, rule in _keys(kind).items()}
+    words: list[str] = []
     for word, following in pairwise([*argv, ""]):
-        if word in switches and not isinstance(scalar(following), bool):
-            yield f"{word}=true"
+        if types.get(word) == "boolean" and not isinstance(scalar(following), bool):
+            words.append(f"{word}=true")
+        elif re.match(r"-\.?\d", word) and words and words[-1] in types:
+            words[-1] += f"={word}"
         else:
-            yield f" {word}" if re.match(r"-[\d.][^,]*,", word) else word
+            words.append(word)
+    return words
 
 
 def keys_given(args: argparse.Namespace) -> dict[str, Any]:

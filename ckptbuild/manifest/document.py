@@ -1,5 +1,6 @@
 """YAML as plain values that mean what was typed, and the line of each."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from ckptbuild.errors import UsageError
 Path = tuple[str | int, ...]
 
 _INTEGER = re.compile(r"[-+]?\d{1,30}(_\d+)*", re.ASCII)
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _WORDS = {"": None, "~": None} | {
     spelling: value
     for word, value in (("null", None), ("true", True), ("false", False))
@@ -38,6 +39,8 @@ def scalar(text: str) -> Any:
     if not (whole := _INTEGER.fullmatch(text)) and (len(text) > 40 or not _NUMBER.fullmatch(text)):
         return text
     number: Integer | Real = Integer(text) if whole else Real(text)
+    if not whole and math.isinf(number):
+        return text
     number.text = text
     return number
 

@@ -1,7 +1,9 @@
 """`average` and `export` with no manifest."""
 
+import numpy as np
 import pytest
 import tiny
+from safetensors.numpy import load_file, save_file
 
 
 @pytest.fixture
@@ -46,6 +48,10 @@ def test_paths_typed_one_by_one_keep_their_order(project):
 def test_a_switch_does_not_take_the_path_after_it(project):
     project.run("average", "--running", "run", "--method", "ema", "--debias", "false", "-o", "out.safetensors")
     assert (project / "out.safetensors.state").exists()
+
+
+def test_nor_does_a_switch_of_two_words(project):
+    assert "no EMA copy" in project.run("export", "--ema-weights", "run", "-o", "out.pt", code=1).err
 
 
 def test_one_jobs_folder_can_be_named_as_the_input_of_the_next(project):
@@ -94,3 +100,26 @@ def test_not_even_overwrite_replaces_an_input(project):
     outcome = project.run("average", "run", "-o", "run/step-10.safetensors", "--overwrite", code=1)
     assert "is one of its inputs" in outcome.err
     assert tiny.value(project, "run/step-10.safetensors") == 10
+
+
+@pytest.mark.parametrize("number", ["1e200", "1e-200", "1e-3", "-1e-3", "-1E+3", "-2.", "+.5e1"])
+def test_a_number_in_any_notation(project, number):
+    save_file({"w": np.zeros(1)}, project / "base.safetensors")
+    save_file({"w": np.ones(1)}, project / "tuned.safetensors")
+    line = "average tuned.safetensors --base base.safetensors --method task_arithmetic -o out.safetensors"
+    for flag in ("--scale", "--weights"):
+        project.run(*line.split(), flag, number)
+        assert load_file(project / "out.safetensors")["w"] == float(number)
+    project.manifest("""
+        vars: {scale: 1}
+        averages: {a: {from: ./tuned.safetensors, base: ./base.safetensors, method: task_arithmetic, scale: '${scale}'}}
+    """)
+    project.run("--set", f"scale={number}")
+    assert load_file(project / "build/a.safetensors")["w"] == float(number)
+
+
+def test_counts_and_sizes_with_an_exponent(project):
+    assert tiny.steps(project.targets("average", "run", "--last", "2e0", "-o", "o.pt")["average"]) == [4, 10]
+    assert project.run("cache", "prune", "--cache", "c", "--max-size", "1e9", "--json").json["removed"] == 0
+    for flags in ("--method ema --decay 1e999", "--last 25e-1"):
+        project.run("average", "run", *flags.split(), "-o", "o.pt", code=2)
