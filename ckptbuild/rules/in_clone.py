@@ -1,6 +1,8 @@
-"""Compares a record with those of its inputs that are here. What a clone lacks is no change."""
+"""Compares a record with those of its inputs that are here. What a clone lacks is no change, unless it has its like."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.target import Context
@@ -10,6 +12,7 @@ from ckptbuild.formats.unusable import is_pointer
 from ckptbuild.rules.base import Rule, listed
 from ckptbuild.rules.needs import files_at
 from ckptbuild.runs.find import stamp_of
+from ckptbuild.runs.names import family
 from ckptbuild.runs.save import Save
 from ckptbuild.storage import digests, globs
 from ckptbuild.storage.entries import Entry, is_url
@@ -22,26 +25,24 @@ def changes(rule: Rule, context: Context, record: Record) -> Iterator[str]:
     others = [row for row in (*record.get("needs", ()), *record.get("discovered", ())) if not _is_in(row, inputs)]
     # Scores outlive their checkpoints, and so does an output that was chosen by them.
     scored = rule.kind == "evaluation" or rule.rank(record)
+    here, absent = set[object](), dict[str, object]()
     for row in (*(row for row in inputs.values() if row.get("base") or not scored), *others):
         entry, is_read = workspace.entry(row["path"]), rule.writes_one_checkpoint and row["path"] in inputs
+        is_checkpoint = bool(is_read or row.get("checkpoint"))
         if output := workspace.output_around(entry.path) if workspace.is_current(entry) else None:
             made = [one["digest"] for one in workspace.locked.get(output, ())]
-            unchanged = "origin" not in row or row["origin"] in made
-        elif not _is_here(entry) or ((is_read or row.get("checkpoint")) and not _has_weights(context, entry)):
-            unchanged = True
-        elif any(path.startswith(f"{entry.path}/") for path in earlier):
-            unchanged = True  # its digest covers outputs, which need not be here
-        elif is_read:
-            try:
-                unchanged = rule.is_unchanged(context, record, row, entry)
-            except Error:
-                unchanged = False
-        else:
-            unchanged = row["digest"] == files_at(context, entry).digest or (
-                entry.exists() and row["digest"] == context.memo.recall(CONTENT, entry, digests.of_entry)
-            )
-        if not unchanged:
-            yield f"{row['path']} changed"
+            if "origin" in row and row["origin"] not in made:
+                yield f"{row['path']} changed"
+        elif _is_here(entry) and (not is_checkpoint or _has_weights(context, entry)):
+            here.add(_like(row, entry, is_checkpoint))
+            covers_outputs = any(path.startswith(f"{entry.path}/") for path in earlier)  # which need not be here
+            if not covers_outputs and not _is_unchanged(rule, context, record, row, is_read):
+                yield f"{row['path']} changed"
+        elif not (is_read and (rule.accumulates or rule.is_final)):  # those are meant to outlive their checkpoints
+            absent[row["path"]] = _like(row, entry, is_checkpoint)
+    yield from (
+        f"{path} is gone" for path, like in absent.items() if like in here and _is_deleted(workspace.entry(path))
+    )
     recorded = inputs.keys() | {row["path"] for row in record.get("needs", ())}
     given = (name for key, value in rule.options.given.items() if rule.fields[key].is_input for name in listed(value))
     for pattern in (name for name in given if name not in rule.names and not is_url(name)):
@@ -53,6 +54,37 @@ def changes(rule: Rule, context: Context, record: Record) -> Iterator[str]:
         made_now = workspace.lock.targets.get(name)
         if made_now and made_now["digest"] not in judged and not workspace.targets[name].is_final:
             yield f"no score for {name}"
+
+
+def _is_unchanged(rule: Rule, context: Context, record: Record, row: Row, is_read: bool) -> bool:
+    entry = context.workspace.entry(row["path"])
+    if not is_read:
+        return bool(
+            row["digest"] == files_at(context, entry).digest
+            or (entry.exists() and row["digest"] == context.memo.recall(CONTENT, entry, digests.of_entry))
+        )
+    try:
+        return rule.is_unchanged(context, record, row, entry)
+    except Error:
+        return False
+
+
+def _like(row: Row, entry: Entry, is_checkpoint: bool) -> object:
+    """A clone has all of a folder's checkpoints, or of its files of one type, or else none of them."""
+    kind = bool(row.get("base")) if is_checkpoint else os.path.splitext(entry.name)[1] or family(entry.name)
+    return os.path.dirname(entry.path), kind
+
+
+def _is_deleted(entry: Entry) -> bool:
+    """What git ignores was never in a clone."""
+    import subprocess
+
+    if is_url(entry.path) or stamp_of(entry):
+        return False
+    with suppress(OSError):
+        asked = ["git", "check-ignore", "--", entry.name, f"{entry.name}/"]
+        return subprocess.run(asked, cwd=entry.parent.path, capture_output=True, check=False).returncode != 0
+    return True
 
 
 def _is_in(row: Row, inputs: dict[str, Row]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 from conftest import Project
@@ -115,6 +116,29 @@ def test_lock_only_sees_an_edited_input(clone, file, stale):
 def test_lock_only_sees_a_checkpoint_that_is_here_and_differs(clone):
     save_run(clone, [9], "run/step-3.safetensors")
     assert states(clone, "status", "--check", "--lock-only", code=3)["mean"] == "stale"
+
+
+def test_lock_only_sees_a_checkpoint_that_is_gone_from_among_the_others(project, clone):
+    (project / "run/step-2.safetensors").unlink()
+    found = stale(project)
+    assert found["mean"] == found["count"] == ["run/step-2.safetensors is gone"] and "all" not in found
+
+
+@pytest.mark.parametrize("needs", ["'configs/*'", "[configs/a.gin, configs/b.gin, configs/data.bin, data, code]"])
+def test_lock_only_sees_a_file_that_is_gone_from_among_its_like(project, needs):
+    project.manifest(f"commands: {{one: {{run: 'echo > ${{output}}', needs: {needs}}}}}")
+    for name in ("configs/a.gin", "configs/b.gin", "configs/data.bin", "data/train.txt", "code/net.py"):
+        project.write(name, "")
+    project.run()
+    (project / "configs/data.bin").unlink()
+    shutil.rmtree(project / "data")
+    assert stale(project) == {}
+    (project / "configs/b.gin").unlink()
+    assert stale(project) == {"one": ["configs/b.gin is gone"]}
+    subprocess.run(["git", "init", "-q", project.root], check=True)
+    assert stale(project)
+    project.write(".gitignore", "b.gin")
+    assert stale(project) == {}
 
 
 def test_lock_only_sees_a_removed_target(clone):
