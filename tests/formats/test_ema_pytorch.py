@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from diffusers import UNet2DModel
+from diffusers import DDIMScheduler, LDMPipeline, UNet2DModel, VQModel
 from diffusers.training_utils import EMAModel
 from safetensors.torch import load_file
 from torch import nn
@@ -175,3 +175,42 @@ def test_the_folders_that_diffusers_trainers_save(project):
     for folder in ("one", "all/unet"):
         assert_same(dict(UNet2DModel.from_pretrained(project / "build" / folder).state_dict()), model.state_dict())
     assert not (project / "build/all/unet_ema").exists()
+
+
+@pytest.mark.parametrize("keys", ["", "key: model"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_copy_is_put_on_a_base(project, keys, wrapped):
+    model = create()
+    base = copy.deepcopy(model.state_dict()) | {"extra.weight": torch.ones(2, 2)}
+    torch.save({"model": base, "epoch": 0} if wrapped else base, project / "base.pt")
+    saved, wanted = shadowed(model)
+    assert_same(exported(project, saved, f"base: ./base.pt, {keys}"), wanted | {"extra.weight": torch.ones(2, 2)})
+    assert project.states() == {"ship": "fresh"}
+
+
+def test_key_chooses_among_the_state_dicts_of_a_base(project):
+    extra = {"extra.weight": torch.ones(2, 2)}
+    torch.save({"model": create().state_dict(), "model_ema": create().state_dict() | extra}, project / "base.pt")
+    saved = {"model": create().state_dict(), "model_ema": create().state_dict()}
+    declare(project, saved, "base: ./base.pt")
+    assert "base.pt: it has several state dicts" in project.failure()
+    assert_same(exported(project, saved, "base: ./base.pt, key: model"), saved["model_ema"])
+    assert_same(exported(project, saved, "base: ./base.pt, key: model_ema"), saved["model_ema"] | extra)
+
+
+def test_the_copy_of_a_unet_is_put_in_its_pipeline(project):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet, vae = UNet2DModel(**blocks, norm_num_groups=2), VQModel(block_out_channels=[8], norm_num_groups=2)
+    LDMPipeline(vae, unet, DDIMScheduler()).save_pretrained(project / "base")
+    ema = EMAModel(unet.parameters(), decay=0.5, model_cls=UNet2DModel, model_config=unet.config)
+    for _ in range(4):
+        for parameter in unet.parameters():
+            parameter.data += 0.01 * torch.randn_like(parameter)
+        ema.step(unet.parameters())
+    unet.save_pretrained(project / "run/checkpoint-4/unet")
+    ema.save_pretrained(project / "run/checkpoint-4/unet_ema")
+    project.run("export", "run", "--base", "base", "--ema-weights", "--format", "safetensors", "-o", "out")
+    ema.copy_to(unet.parameters())
+    loaded = LDMPipeline.from_pretrained(project / "out")
+    assert_same(dict(loaded.unet.state_dict()), unet.state_dict())
+    assert_same(dict(loaded.vqvae.state_dict()), vae.state_dict())

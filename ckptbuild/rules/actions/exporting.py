@@ -114,6 +114,8 @@ class Exporting(Work):
     def _rebased(self, base: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
         if (full := self.on_base(base, checkpoint)) is not checkpoint:
             return full
+        if not self._keys(base, self.keys[0]):
+            names.the_model(base)  # refuses one that has several
         pair = vocabulary.untied_like(base, [full]), full
         base, full = (with_units(with_keys(one, keys)) for one, keys in zip(pair, self.keys, strict=True))
         dtype = DTYPES[self.options.dtype] if self.options.dtype else None
