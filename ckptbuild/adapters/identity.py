@@ -4,7 +4,8 @@ import re
 from contextlib import suppress
 
 from ckptbuild import formats, progress
-from ckptbuild.adapters import folders_named, is_adapter
+from ckptbuild.adapters import is_adapter
+from ckptbuild.adapters.named_base import folders_named
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, parsed
 from ckptbuild.storage.entries import Entry

@@ -22,6 +22,7 @@ _VARIANTS = ("use_dora", "lora_bias", "use_qalora", "use_bdlora", "arrow_config"
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # The order in which the experts of transformers' models declare their parameters.
 _DECLARED = ("gate_up_proj", "up_proj", "down_proj")
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}  # the stored matrices of one parameter in memory
 MOST_ORDERS = 720  # of one module's parameters, that are tried
 
 
@@ -51,18 +52,41 @@ def parameters(config: dict[str, Any]) -> set[str]:
     return set(map(str, targets)) if isinstance(targets, list) else set()
 
 
+def stacks_of(matrix: str) -> list[str]:
+    """The parameters that an expert's stored matrix may be part of."""
+    return [*(name for name, parts in EXPERT_PARTS.items() if matrix in parts), matrix]
+
+
+def _names(setting: Any, path: str) -> bool:
+    """A text is a regex for a whole path, and a list has ends of paths."""
+    if isinstance(setting, str):
+        return bool(re.fullmatch(setting, path))
+    return any(f".{path}".endswith(f".{end}") for end in setting or ())
+
+
+def adapts_parameter(config: dict[str, Any], path: str) -> bool:
+    return _names(parameters(config), path) and not _names(config.get("exclude_modules"), path.rpartition(".")[0])
+
+
+def adapts_module(config: dict[str, Any], path: str) -> bool:
+    targets, layers = config.get("target_modules") or (), config.get("layers_to_transform")
+    if not _names(targets, path) or _names(config.get("exclude_modules"), path):
+        return False
+    if any(f".{saved}." in f".{path}." for saved in config.get("modules_to_save") or ()):
+        return False
+    if isinstance(targets, str) or path in targets or layers in (None, []):
+        return True
+    stacks = config.get("layers_pattern") or r"[^.]+\.[^.]+"
+    found = re.search(rf"(?:^|\.)(?:{stacks if isinstance(stacks, str) else '|'.join(stacks)})\.(?P<layer>\d+)\.", path)
+    return found is not None and int(found["layer"]) in (layers if isinstance(layers, list) else [layers])
+
+
 def targets_of(owner: str, keys: Sequence[str], config: dict[str, Any]) -> list[str]:
     """What a module's factors may adapt, as the config's patterns see it: some of its parameters, or itself."""
-
-    def names_it(suffix: object) -> bool:
-        return f".{owner}".endswith(f".{suffix}")
-
     named = [target.rpartition(".") for target in parameters(config)]
-    own = {f"{owner}.{name}" for module, _, name in named if module and names_it(module)}
-    modules = config.get("target_modules") or ()
-    if len(own) <= max(map(depth, keys)) and named:
-        whole = re.fullmatch(modules, owner) if isinstance(modules, str) else any(map(names_it, modules))
-        own |= {f"{owner}.{name}" for module, _, name in named if not module and not whole}
+    own = {f"{owner}.{name}" for module, _, name in named if module and _names([module], owner)}
+    if len(own) <= max(map(depth, keys)) and named and not _names(config.get("target_modules"), owner):
+        own |= {f"{owner}.{name}" for module, _, name in named if not module}
     return sorted(own) or [owner]
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import islice, permutations
 from typing import Any, NamedTuple
 
-from ckptbuild.adapters import peft, vocabulary
+from ckptbuild import progress
+from ckptbuild.adapters import gaps, peft, vocabulary
 from ckptbuild.adapters.spellings import Places
 from ckptbuild.adapters.updates import Product
 from ckptbuild.errors import Error, listing
@@ -23,7 +24,6 @@ _PART = re.compile(
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.|$)")
 # Modules that a task adds, so that a base may lack them. Any other tensor that it lacks shows a wrong base or name.
 NEW_HEAD = re.compile(r"(\w+\.)?(score|(pre_)?classifier|classification_head|qa_outputs|pooler)\.[a-z_.]+")
-_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 _FOLDED = ("use_dora", "use_rslora", "lora_bias")  # of the variants of LoRA
 _OTHER_BASE = "check that 'base' is the model that it was trained on"
 
@@ -32,6 +32,7 @@ class _Update(NamedTuple):
     """The factors of one weight. Where that is a stack of experts, the base may store it in several parts."""
 
     key: str  # of A, for messages
+    name: str  # of the weight in memory
     a: Tensor
     b: Tensor
     setting: peft.Setting
@@ -94,9 +95,10 @@ class Placement:
             self.places = Places(self.tensors, wanted, rename)
             for key, name in whole.items():
                 self._add_whole(key, name)
-            self._add_updates([u for owner in owners for u in self._add_module(owner, owners[owner], targets[owner])])
+            updates = [one for owner in owners for one in self._add_module(owner, owners[owner], targets[owner])]
+            self._add_updates(updates)
             self._refuse_lost_parts()
-            self._refuse_gaps([owner for owner in owners if targets[owner] == [owner]])
+            self._refuse_gaps(updates)
         except (TypeError, re.error) as error:
             raise peft.misfit(adapter, str(error)) from error
 
@@ -231,12 +233,13 @@ class Placement:
         stored, shape = ([place], self.start(place).shape) if place else self._experts(owner, target)
         magnitudes = self._floating(parts["magnitude_vector"]) if "magnitude_vector" in parts else None
         a, b = self._floating(parts["A"]), self._floating(parts["B"])
-        return _Update(parts["A"], a, b, peft.setting(self.adapter, self.config, target), stored, shape, magnitudes)
+        setting = peft.setting(self.adapter, self.config, target)
+        return _Update(parts["A"], spellings[0], a, b, setting, stored, shape, magnitudes)
 
     def _experts(self, owner: str, target: str) -> tuple[list[str], Shape]:
         """The matrices that transformers stacks into one parameter as it loads them, and the stack's shape."""
         leaf = target.rpartition(".")[2]
-        leaves, stored, count = _EXPERT_PARTS.get(leaf, (leaf,)), list[str](), 0
+        leaves, stored, count = peft.EXPERT_PARTS.get(leaf, (leaf,)), list[str](), 0
         while all(own := [self.places.of(f"{owner}.{count}.{leaf}.weight") or "" for leaf in leaves]):
             stored, count = [*stored, *own], count + 1
         shapes = {self.tensors[name].shape for name in stored}
@@ -304,21 +307,21 @@ class Placement:
             if own and not self.changes.keys() & own:
                 raise self.refusal(f"it lacks '{own[0]}', which 'modules_to_save' lists", "restore it from a copy")
 
-    def _refuse_gaps(self, owners: Sequence[str]) -> None:
-        """A config that adapts a module in every layer shows where the base has more layers, or tensors are lost."""
-        targets, config = self.config.get("target_modules"), self.config
-        if (
-            not isinstance(targets, list)
-            or config.get("exclude_modules")
-            or config.get("layers_to_transform") is not None
-        ):
-            return
-        ends, layers = (
-            tuple(f".{target}" for target in targets if not re.search(r"\b\d+\b", target)),
-            self.vocabulary.layers,
-        )
-        adapted = (self.places.of(f"{owner}.weight") for owner in owners if owner.endswith(ends))
-        for shape in sorted({re.sub(r"\.\d+\.", ".#.", name, count=1) for name in adapted if name}):
-            for name in (shape.replace("#", str(layer)) for layer in range(min(layers, len(self.tensors)))):
-                if name in self.tensors and name not in self.changes:
-                    raise self.refusal(f"its config adapts '{name}' of {self.base.label}, but it has no factors for it")
+    def _refuse_gaps(self, updates: Sequence[_Update]) -> None:
+        """A weight that the config adapts has no factors where the base has more layers, or tensors are lost."""
+        words, updated = self.vocabulary, {name for name, change in self.changes.items() if change.update}
+        matrices = [name for name, tensor in self.tensors.items() if tensor.shape[1:]]
+        if words.tied and words.usual_head and not words.head and not any(map(vocabulary.HEAD.fullmatch, updated)):
+            matrices.append("lm_head.weight")
+        bare, adapted = [name for name in matrices if name not in updated], {u.name: u.parts[0] for u in updates}
+        certain, possible = gaps.find(self.config, bare, adapted, words.layers)
+        if certain:
+            raise self.refusal(
+                f"its config adapts '{certain[0]}' of {self.base.label}, but it has no factors for it",
+                f"{_OTHER_BASE}, restore the adapter from a copy, or list an untrained module in its 'exclude_modules'",
+            )
+        if possible:
+            progress.notice(
+                f"{self.adapter.label} has no factors for {listing(possible, 3)}, though its config matches them; "
+                "they are taken for no part of the model that was trained, and kept as they are"
+            )

@@ -29,7 +29,10 @@ _RENAMED = {
 
 
 def _plain(name: str) -> str:
-    name = _WRAPPERS.sub("", name)
+    return _renamed(_WRAPPERS.sub("", name))
+
+
+def _renamed(name: str) -> str:
     for pattern, replacement in _RENAMED.items():
         name = re.sub(pattern, replacement, name)
     return name
@@ -62,6 +65,24 @@ class Places:
         if len(found) == 1:
             return found[0]
         return renamed if (renamed := names.renamed(name, self.rename)) in self.stored else None
+
+
+class InMemory:
+    """The other way round: spells a stored name as the adapter would. `adapted` has the stored names for its own."""
+
+    def __init__(self, adapted: Mapping[str, str]) -> None:
+        self.renames = all(_renamed(name) == name for name in adapted)
+        self.prefixes: dict[str, str] = {}
+        for name, place in adapted.items():
+            ours, theirs = name.split("."), (_renamed(place) if self.renames else place).split(".")
+            while ours and ours[-1:] == theirs[-1:]:
+                del ours[-1], theirs[-1]
+            self.prefixes[".".join([*theirs, ""])] = ".".join([*ours, ""])
+
+    def __call__(self, place: str) -> str:
+        name = _renamed(place) if self.renames else place
+        prefix = max(filter(name.startswith, self.prefixes), key=len, default="")
+        return _changed(name, prefix, self.prefixes.get(prefix, ""))
 
 
 def _changed(name: str, dropped: str, added: str) -> str:

@@ -7,12 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 import yaml
 
 from ckptbuild import limits
-from ckptbuild.adapters import HUB_NAME
+from ckptbuild.adapters.named_base import hub_url, is_hub_name
 from ckptbuild.errors import UsageError, listing
 from ckptbuild.progress import notice
 from ckptbuild.storage.entries import Entry, relative
@@ -137,8 +136,8 @@ class _Merge:
             (named["path"], named.get("revision")) if isinstance(named, dict) else named.partition("@")[::2]
         )
         local = next(filter(os.path.exists, (name, os.path.join(os.path.dirname(self.path), name))), "")
-        if not local and HUB_NAME.fullmatch(name):
-            return f"hf://{name}" + (f"@{quote(str(revision), safe='')}" if revision else "")
+        if not local and is_hub_name(name, ["", os.path.dirname(self.path)]):
+            return hub_url(name, str(revision or ""))
         local = local or name
         return local if os.path.isabs(local) or local.startswith("~/") else relative(self.root, os.path.abspath(local))
 

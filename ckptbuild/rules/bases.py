@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ckptbuild import adapters
+from ckptbuild.adapters.named_base import base_named_by
 from ckptbuild.engine.target import Context
 from ckptbuild.errors import Error, NoCheckpoints, TooFew, listing
 from ckptbuild.runs import series
@@ -49,8 +49,11 @@ def _refuse_output(rule: "Streaming", context: Context, path: str) -> None:
 
 def _named_by_adapters(root: str, context: Context, members: Sequence[Member]) -> str:
     """The path or URL for `base: auto`."""
-    own = [member.entry for member in members if (member.entry / "adapter_config.json").is_file()]
-    if not (named := {adapters.base_named_by(entry, root, context.memo): entry for entry in own}):
+    workspace, configs = context.workspace, (member.entry / "adapter_config.json" for member in members)
+    rows = (row for record in workspace.lock.targets.values() for row in record["inputs"] if row.get("base"))
+    known = {workspace.entry(row["path"]).path for row in rows}
+    known |= {output.path for target in workspace.targets.values() for output in target.outputs}
+    if not (named := {base_named_by(one, root, context.memo, known): one.parent for one in configs if one.is_file()}):
         raise Error("'base: auto' needs an adapter whose config names its base", "name the base")
     if len(named) > 1:
         those = listing(map(str, named.values()))

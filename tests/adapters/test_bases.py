@@ -1,10 +1,12 @@
 """A base that is not what it seems: an output, an adapter, an input, another model, or gone."""
 
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
+from object_store import SECRET, Hub
 from safetensors.numpy import load_file, save_file
 from tiny import contents
 
@@ -113,3 +115,52 @@ def test_an_adapter_that_lacks_what_its_config_lists(project, keys):
     save_adapter(project, **keys)
     project.manifest(FOLD)
     assert f"'{next(iter(keys))}' lists" in project.failure()
+
+
+@pytest.fixture
+def hub(project):
+    """Runs a command against a Hub on which a stranger has a model of the same shapes, under any name."""
+    with Hub() as server:
+        server.commit("main", contents(project / "a"))
+
+        def run(*words):
+            env = os.environ | {"HF_ENDPOINT": server.url, "HF_TOKEN": SECRET, "HF_HUB_OFFLINE": "0"}
+            return "".join(project.spawn(*words, env=env).communicate())
+
+        project.manifest(FOLD)
+        yield run
+
+
+def test_auto_says_that_it_takes_a_model_from_the_hub(project, hub):
+    save_adapter(project, "lab/model")
+    assert "'base: auto' stands for hf://lab/model" in hub("build") and (project / "build/fold").exists()
+
+
+def test_auto_does_not_seek_the_folder_of_its_last_build_on_the_hub(project, hub):
+    shutil.move(project / "base", project.path("lab/model"))
+    save_adapter(project, "lab/model")
+    project.build()
+    before = contents(project / "build")
+    shutil.rmtree(project / "lab")
+    assert "kept" in hub("build") and contents(project / "build") == before
+
+
+@pytest.mark.parametrize(
+    ("name", "here"),
+    [
+        ("lab/model", "lab/other"),
+        ("lab/model", "../lab/model/config.json"),
+        ("outputs/model", "notes"),
+        ("lab/checkpoint-500", "notes"),
+    ],
+)
+def test_auto_does_not_seek_what_may_be_a_folder_on_the_hub(project, hub, name, here):
+    save_adapter(project, name)
+    project.write(here, "")
+    assert f"'base: hf://{name}'" in hub("build") and not (project / "build/fold").exists()
+
+
+def test_auto_does_not_seek_an_unbuilt_output_on_the_hub(project, hub):
+    save_adapter(project, "lab/model")
+    project.manifest("averages: {mix: {from: [./a, ./b], output: lab/model}}\n" + FOLD)
+    assert "set 'base: mix'" in hub("build", "fold")

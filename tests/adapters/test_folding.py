@@ -135,7 +135,48 @@ def test_each_kind(project, kind):
     model = based(project, name)
     adapted = adapt(model, project / "adapter", **options)
     assert (logits(adapted) - logits(model)).abs().max() > 5e-4
-    fold(project)
+    assert "no factors" not in fold(project).err
+    assert_same(project / "out", type(model), adapted)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "lost"),
+    [
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens.lora"),
+        ("llama", {"target_modules": ["q_proj", "v_proj"]}, "v_proj"),
+        ("llama", {"target_modules": r"model\.(embed_tokens|.*q_proj)"}, "embed_tokens"),
+        ("llama", {"target_modules": ".*_proj", "exclude_modules": ["k_proj"]}, "1.mlp.up_proj"),
+        ("llama", {"layers_to_transform": [1]}, "v_proj"),
+        ("tied", {"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
+        ("gpt2", {"target_modules": ["c_proj"]}, "mlp.c_proj"),
+        ("bert", {"target_modules": ["query", "value"]}, "value"),
+        ("vit", {"target_modules": ["q_proj", "fc2"]}, "fc2"),
+        ("llava", {"target_modules": r"model\.language_model\..*[qv]_proj"}, "v_proj"),
+        ("mixtral", EXPERTS, "experts.base_layer"),
+        ("gpt_oss", EXPERTS, "layers.1"),
+    ],
+    ids=str,
+)
+def test_factors_that_the_config_calls_for_and_the_file_lacks(project, name, options, lost):
+    adapt(model := based(project, name), project / "adapter", **options)
+    assert "no factors" not in fold(project).err
+    file = project / "adapter/adapter_model.safetensors"
+    save_file({key: tensor for key, tensor in load_file(file).items() if lost not in key}, file)
+    with pytest.warns(UserWarning, match="missing adapter keys"):
+        PeftModel.from_pretrained(model, project / "adapter")
+    assert "but it has no factors for it" in fold(project, code=1).err
+
+
+def test_a_target_that_the_model_lacks_needs_no_factors(project):
+    adapt(based(project), project / "adapter", target_modules=["q_proj", "c_attn", "proj"])
+    assert "no factors" not in fold(project).err
+
+
+def test_a_part_of_the_base_that_was_not_loaded_for_training(project):
+    based(project, "bert")
+    model = hf.AutoModelForTokenClassification.from_pretrained(project / "base")
+    adapted = adapt(model, project / "adapter", task_type="TOKEN_CLS", target_modules=["dense"])
+    assert "no factors for cls.predictions.transform.dense.weight" in fold(project).err
     assert_same(project / "out", type(model), adapted)
 
 
@@ -342,7 +383,7 @@ def test_a_base_on_the_hub(project):
             return project.spawn("export", "adapter", *flags, env=env).communicate()
 
         assert "another base model" in run("lab/other", "hf://lab/model@v1")[1]
-        assert not run("lab/model", "auto")[1]
+        assert "stands for hf://lab/model@v1" in run("lab/model", "auto")[1]
     assert_same(project / "out", type(model), adapted)
 
 
