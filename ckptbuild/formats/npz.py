@@ -67,7 +67,7 @@ def read(entry: Entry) -> Checkpoint:
         name = member.removesuffix(".npy")
         if name in items:
             raise ValueError(f"two of its members are named '{name}'")
-        whole = partial(archive.tensor, member, shape=(info.file_size,))
+        whole = partial(archive.tensor, member, shape=(info.size,))
         carried = whole(DTYPES["variant"])  # which also checks that the member can be read
         descr, fortran, shape, skip = _header(archive, member)
         if dtype := _TYPES.get(descr[1:]):

@@ -11,13 +11,9 @@ from ckptbuild import limits
 from ckptbuild.formats import archive, zips
 from ckptbuild.formats.archive import rest as rest
 from ckptbuild.formats.inner import Inner
-from ckptbuild.formats.spool import spooled
 from ckptbuild.options import Options
-from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.entries import Entry
-from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.dtypes import UINT8
 from ckptbuild.tensors.layout import FileLayout, Layout
 
 _DATA, _VERSION = "data", "_stable_baselines3_version"
@@ -38,9 +34,7 @@ def read(entry: Entry) -> Checkpoint:
     zipped = zips.Archive(entry.open())
     limits.check(len(zipped.members), limits.MEMBERS, "members")
     members = {
-        name: archive.Member(zipped.tensor(name, UINT8, (info.file_size,)), cache(partial(_open, zipped, name)))
-        for name, info in zipped.members.items()
-        if not info.is_dir()
+        name: archive.Member(content, cache(partial(zipped.opened, name))) for name, content in zipped.files().items()
     }
     inner = []
     for name, own in archive.inside(entry, members, [name for name in members if name.endswith(".pth")]).items():
@@ -48,14 +42,6 @@ def read(entry: Entry) -> Checkpoint:
     data = json.loads(zipped.read(_DATA)) if _DATA in members else {}
     values = {"num_timesteps": data["num_timesteps"]} if "num_timesteps" in data else {}
     return archive.assemble(entry, "stable-baselines3", archive.Native(members, inner, None), values, list(members))
-
-
-def _open(zipped: zips.Archive, name: str) -> File:
-    """PyTorch's own checksums cover what is read through this."""
-    info = zipped.members[name]
-    if info.compress_type:
-        return spooled(name, info.file_size, zipped.tensor(name, UINT8, (info.file_size,)).blocks(Scratch()))
-    return Window(zipped.file, zipped.data_offset(info), info.file_size)
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:

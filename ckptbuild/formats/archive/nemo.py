@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptbuild import limits, progress
 from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.formats import archive, zips
+from ckptbuild.formats import archive
 from ckptbuild.formats.archive import rest as rest
 from ckptbuild.formats.inner import Inner
 from ckptbuild.formats.spool import spooled
@@ -58,6 +58,17 @@ def recognise(entry: Entry, head: bytes) -> bool:
     return False
 
 
+class _Bounded:
+    """`tarfile` reads as much as an archive says that a header has."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self.seek, self.tell, self.seekable = stream, stream.seek, stream.tell, stream.seekable
+
+    def read(self, size: int = -1) -> Any:
+        limits.check(size, limits.TAR_HEADER_BYTES, "bytes in a tar header")
+        return self.stream.read(size)
+
+
 @contextmanager
 def _opened(file: File) -> "Iterator[TarFile]":
     import gzip
@@ -65,7 +76,7 @@ def _opened(file: File) -> "Iterator[TarFile]":
 
     stream: Any = gzip.GzipFile(fileobj=file.stream()) if file.read(0, 3) == _GZIP else file.stream()
     try:
-        bounded: Any = zips.Bounded(stream, limits.TAR_HEADER_BYTES, "bytes in a tar header")
+        bounded: Any = _Bounded(stream)
         with tarfile.open(fileobj=bounded, mode="r:") as tar:
             yield tar
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, OverflowError, RecursionError) as error:

@@ -7,10 +7,8 @@ from typing import NamedTuple
 from ckptbuild import progress
 from ckptbuild.errors import BadFile
 from ckptbuild.formats import zips
-from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors.dtypes import UINT8
 from ckptbuild.tensors.layout import Part
 from ckptbuild.tensors.sources import FileTensor
 from ckptbuild.tensors.tensor import Tensor
@@ -21,8 +19,8 @@ CONFIG, TREE = "config.json", "model.weights.h5"
 class _CheckedWindow(Window):
     """One checksum covers the whole tree, so the first tensor that is read pays for a pass over all of it."""
 
-    def __init__(self, file: File, offset: int, member: FileTensor) -> None:
-        super().__init__(file, offset, member.count)
+    def __init__(self, tree: File, member: FileTensor) -> None:
+        super().__init__(tree, 0, tree.size)
         self.member = member
         self.lock = threading.Lock()
 
@@ -47,15 +45,10 @@ def read(file: File) -> Contents:
         raise BadFile(file.label, "an archive of sharded Keras weights", "unzip it, and name its model.weights.json")
     if missing := [name for name in (TREE, CONFIG) if name not in archive.members]:
         raise BadFile(file.label, f"a zip archive with no {missing[0]}, so not a Keras model", "leave it out")
-    names = [name for name, info in archive.members.items() if not info.is_dir()]
-    members = {name: archive.tensor(name, UINT8, (archive.members[name].file_size,)) for name in names}
+    members, config, tree = archive.files(), archive.read(CONFIG), archive.opened(TREE)
     rest: dict[str, Tensor] = {name: member for name, member in members.items() if name not in (TREE, CONFIG)}
-    tree, config = members[TREE], archive.read(CONFIG)
-    if archive.members[TREE].compress_type:  # HDF5 must seek, and deflate cannot
-        unpacked = spooled(file.label, tree.count, tree.blocks(Scratch()))
-        return Contents(unpacked, unpacked, config, rest)
-    offset = archive.data_offset(archive.members[TREE])
-    return Contents(Window(file, offset, tree.count), _CheckedWindow(file, offset, tree), config, rest)
+    checked = tree if archive.members[TREE].compression else _CheckedWindow(tree, members[TREE])
+    return Contents(tree, checked, config, rest)
 
 
 def parts(rest: Mapping[str, Tensor], config: bytes, tree: Iterable[bytes | Tensor]) -> list[Part]:

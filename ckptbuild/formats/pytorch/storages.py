@@ -52,8 +52,8 @@ def _open_zip(file: File) -> Container:
         )
     if archive.members and f"{folder}/data.pkl" not in archive.members:
         raise BadFile(file.label, "a zip archive, but not a PyTorch file", "unpack it, and name the checkpoint inside")
-    # After set_crc32_options(False), every member has 0 for its checksum.
-    archive.has_checksums = any(info.CRC for info in archive.members.values())
+    if not any(member.checksum for member in archive.members.values()):  # as after set_crc32_options(False)
+        archive.crc = None
     if f"{folder}/byteorder" in archive.members and archive.read(f"{folder}/byteorder") != b"little":
         raise BadFile(file.label, "saved on a big-endian machine", "load it with PyTorch and save it again")
     data = archive.read(f"{folder}/data.pkl")
