@@ -8,7 +8,8 @@ from ckptbuild.tensors.tensor import Tensor
 
 def items(tensors: Mapping[str, Tensor]) -> dict[str, Item]:
     """Such a file is one state dict: everything in it is a weight."""
-    return {name: Item(tensor, Role.WEIGHT, name) for name, tensor in tensors.items()}
+    weight = Role.WEIGHT
+    return {name: Item(tensor, weight, name) for name, tensor in tensors.items()}
 
 
 def carried(contents: Mapping[str, Tensor]) -> dict[str, Item]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from ckptbuild import limits
@@ -10,6 +11,7 @@ from ckptbuild.formats import flat
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors.blank import Blank
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import FileLayout, Layout, Part
@@ -39,35 +41,46 @@ def recognise(entry: Entry, head: bytes) -> bool:
 
 def read(entry: Entry) -> Checkpoint:
     file = entry.open()
-    start = 8 + int.from_bytes(file.read(0, 8), "little")
-    header = json.loads(file.read(8, start - 8))
+    offset = 8 + int.from_bytes(file.read(0, 8), "little")
+    try:
+        outline, corners = _outline(file.read(8, offset - 8))
+    except _UnknownType as error:
+        raise BadFile(entry, f"{error}, which ckptbuild does not read", "") from None
+    if corners is not None:
+        _refuse_shard(entry, json.loads(corners))
+    tensors: dict[Tensor, Tensor] = {}
+    for blank in [item.tensor for item in outline.items.values()]:
+        tensors[blank] = Stored(blank.dtype, blank.shape, file, offset)
+        offset += blank.count * blank.dtype.size
+    if offset != file.size:
+        raise ValueError("it has bytes after its last tensor")
+    scalars = {name: tensors[blank] for name, blank in outline.values.items()}
+    return outline.filled(entry.label, tensors, outline.native | scalars)
+
+
+class _UnknownType(Exception):
+    pass
+
+
+@lru_cache(maxsize=1)
+def _outline(text: bytes) -> tuple[Checkpoint, str | None]:
+    """All that a header says, with the tensors in the file's order, and the record of a shard's corners."""
+    header = json.loads(text)
     metadata = dict(sorted((header.pop(_METADATA, None) or {}).items()))
     if not all(type(value) is str for value in metadata.values()):
         raise ValueError("its metadata is not all text")
-    structure = digests.of_value(metadata)
-    if _CORNERS in metadata:
-        _refuse_shard(entry, json.loads(metadata.pop(_CORNERS)))
+    structure, corners = digests.of_value(metadata), metadata.pop(_CORNERS, None)
     limits.check(len(header), limits.TENSORS, "tensors")
     tensors: dict[str, Tensor] = {}
     end = 0
     for name, fields in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
         if fields["dtype"] not in _NAMES:
-            raise BadFile(entry, f"'{name}' has the type {fields['dtype']}, which ckptbuild does not read", "")
-        tensor = tensors[name] = Stored(DTYPES[_NAMES[fields["dtype"]]], as_shape(fields["shape"]), file, start + end)
-        if fields["data_offsets"] != [end, end + tensor.nbytes]:
+            raise _UnknownType(f"'{name}' has the type {fields['dtype']}")
+        tensor = tensors[name] = Blank(name, DTYPES[_NAMES[fields["dtype"]]], as_shape(fields["shape"]))
+        if fields["data_offsets"] != [end, (end := end + tensor.nbytes)]:
             raise ValueError(f"the offsets of '{name}' do not fit its shape and its neighbours")
-        end += tensor.nbytes
-    if start + end != file.size:
-        raise ValueError("it has bytes after its last tensor")
-    return Checkpoint(
-        entry.label,
-        "safetensors",
-        flat.items(tensors),
-        native=metadata,
-        structure=structure,
-        values={**metadata, **flat.scalars(tensors)},
-        suffix=".safetensors",
-    )
+    items, values = flat.items(tensors), flat.scalars(tensors)
+    return Checkpoint("", "safetensors", items, metadata, structure, values, suffix=".safetensors"), corners
 
 
 def _refuse_shard(entry: Entry, corners: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Roles in a nest of dicts and lists, as PyTorch programs save them. They are told by structure, not by name."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
@@ -12,6 +13,7 @@ from ckptbuild.tensors.tensor import Shape, Tensor
 _SLOTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "acc_delta"}
 # What an optimizer's own state dict has at its top: PyTorch's, and those of DeepSpeed's wrappers.
 _MARKS = ("param_groups", "base_optimizer_state", "fp32_flat_groups", "fp32_groups_flat")
+_NESTS = dict, list
 _Path = tuple[str, ...]
 
 
@@ -39,30 +41,46 @@ class Classified(NamedTuple):
     optimizers: list[Any]  # the containers that hold nothing else
 
 
+def with_leaves(tree: Any, leaves: Mapping[Leaf, Leaf]) -> Any:
+    """A nest with these leaves in place of others."""
+    copies: dict[int, Any] = {}
+
+    def copy(node: Any) -> Any:
+        if type(node) is Leaf:
+            return leaves.get(node, node)
+        if isinstance(node, _NESTS) and id(node) not in copies:
+            children = {name: copy(child) for name, child in _children(node)}
+            copies[id(node)] = type(node)(children if isinstance(node, dict) else children.values())
+        return copies.get(id(node), node)
+
+    return copy(tree) if leaves else tree
+
+
 def classify(tree: Any) -> Classified:
     """Give each `Leaf` in a nest its name and role."""
     walk = _Walk()
-    walk.visit(tree if isinstance(tree, dict | list) else {"tensor": tree}, (), False)
+    walk.visit(tree if isinstance(tree, _NESTS) else {"tensor": tree}, (), False)
     plain = [(path, node) for path, node, optimizer in walk.holders if not optimizer]
     # The first of these tests that anything passes decides what the state dicts are.
     tests = (_is_state_dict, _holds_array, lambda node: True)
     chosen = next((found for test in tests if (found := {path for path, node in plain if test(node)})), set())
 
     modules = {path: node for path, node in plain if path in chosen and isinstance(node, dict)}
-    shapes = Counter(leaf.tensor.shape for node in modules.values() for _, leaf in _leaves(node))
+    shapes = cache(lambda: Counter(leaf.tensor.shape for node in modules.values() for _, leaf in _leaves(node)))
 
     result = Classified({}, {}, walk.optimizers)
     room = limits.HEADER_BYTES
     for path, node, optimizer in walk.holders:
         group = ".".join(path)
-        owner = None if optimizer or path in chosen else _packed_in(path, modules)
-        mixed = path in chosen and not _is_pure(node) and _holds_array(node)
-        copies = path not in chosen and _is_copy_of_weights(path, node, shapes)
+        is_chosen = path in chosen
+        owner = None if optimizer or is_chosen else _packed_in(path, modules)
+        mixed = is_chosen and not _is_pure(node) and _holds_array(node)
+        copies = not is_chosen and isinstance(node, list) and _is_copy_of_weights(path, node, shapes())
         for name, leaf in _leaves(node):
             key = f"{group}.{name}" if path else name
             if (room := room - len(key)) < 0:
                 raise limits.Exceeded(limits.HEADER_BYTES, "bytes of names")
-            if path in chosen and (not mixed or _is_array(leaf) or "." in name):
+            if is_chosen and (not mixed or _is_array(leaf) or "." in name):
                 item = Item(leaf.tensor, Role.WEIGHT, name, group)
             elif owner is not None:
                 inner = ".".join((*path[len(owner) :], name))
@@ -80,8 +98,6 @@ def classify(tree: Any) -> Classified:
 
 def _is_copy_of_weights(path: _Path, node: Any, shapes: Counter[Shape]) -> bool:
     """Whether this is a list of a model's parameters, as torch_ema and diffusers keep their averages."""
-    if not isinstance(node, list):
-        return False
     own = Counter(leaf.tensor.shape for _, leaf in _leaves(node) if _is_array(leaf))
     # A history of scores may have the shape of a bias, so a match needs a matrix.
     matching = any(len(shape) > 1 for shape in own) and all(count <= shapes[shape] for shape, count in own.items())
@@ -112,17 +128,17 @@ class _Walk:
             optimizer = True
             self.optimizers.append(node)
         before = len(self.holders)
-        inner = [pair for pair in _children(node) if isinstance(pair[1], dict | list | Leaf)]
-        self.budget -= len(node) if id(node) in self.seen else len(inner)
+        inner = [pair for pair in _children(node) if isinstance(pair[1], _NESTS)]
+        leaves = list(map(type, node.values() if isinstance(node, dict) else node)).count(Leaf)
+        self.budget -= len(node) if id(node) in self.seen else len(inner) + leaves
         self.seen.add(id(node))
         if self.budget < 0:
             raise limits.Exceeded(limits.NODES, "parts")
         limits.check(len(path), limits.NESTING, "levels of nesting")
-        if any(type(child) is Leaf for _, child in inner):
+        if leaves:
             self.holders.append((path, node, optimizer))
         for name, child in inner:
-            if type(child) is not Leaf:
-                self.visit(child, (*path, str(name)), optimizer)
+            self.visit(child, (*path, str(name)), optimizer)
         if len(self.holders) == before:
             self.barren.add(id(node))
 
@@ -160,5 +176,6 @@ def _is_pure(node: Any) -> bool:
 def _is_state_dict(node: Any) -> bool:
     if not isinstance(node, dict) or type(node) is StateDict:
         return isinstance(node, dict)
-    names = [name for name, leaf in _leaves(node) if _is_array(leaf)]
-    return bool(names) and (_is_pure(node) or any("." in name or name in ("weight", "bias") for name in names))
+    if _is_pure(node):
+        return _holds_array(node)
+    return any(_is_array(leaf) and ("." in name or name in ("weight", "bias")) for name, leaf in _leaves(node))

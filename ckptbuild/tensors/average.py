@@ -1,6 +1,6 @@
 """Combines checkpoints into a drop-in for the newest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptbuild import progress
@@ -22,30 +22,32 @@ class Policy:
     dtype: DType | None = None
     keyed: bool = False  # whether the user named the weights
 
-    def combined(self, checkpoint: Checkpoint) -> dict[str, str]:
+    def combined(self, checkpoint: Checkpoint) -> Mapping[str, str]:
         """The keys of what an average needs from every input, by the names that match them."""
-        items = checkpoint.items
-        chosen = {name: key for name, key in names.matching_names(checkpoint).items() if self._combines(items[key])}
-        if not self.copy:
-            return chosen
-        named = [
-            items[key] for name, key in chosen.items() if names.matches(self.copy, *_spellings(name, key, items[key]))
-        ]
-        units = {item.unit for item in named if item.unit}
-        copied = {item.tensor for item in (*named, *(item for item in items.values() if item.unit in units))}
-        return {name: key for name, key in chosen.items() if items[key].tensor not in copied}  # with their ties
-
-    def _combines(self, item: Item) -> bool:
-        dtype = item.tensor.dtype
-        if item.role is Role.WEIGHT:
-            return item.packed or bool(item.unit) or nans.is_checked(item)
-        # An optimizer's scalars are step counts and rates, even where they are stored as floats.
-        return (
-            item.role is Role.OPTIMIZER and self.optimizer == "average" and dtype.floating and item.tensor.shape != ()
-        )
+        return checkpoint.once(_combined, self.optimizer == "average", *self.copy)
 
     def carried(self, newest: Checkpoint) -> Checkpoint:
         return newest.without_optimizer() if self.optimizer == "drop" else newest
+
+
+def _combined(checkpoint: Checkpoint, with_optimizer: bool, *copy: str) -> Mapping[str, str]:
+    items, keys = checkpoint.items, names.matching_names(checkpoint)
+    chosen = {name: key for name, key in keys.items() if _combines(items[key], with_optimizer)}
+    if not copy:
+        return keys if len(chosen) == len(keys) else chosen
+    named = [items[key] for name, key in chosen.items() if names.matches(copy, *_spellings(name, key, items[key]))]
+    units = {item.unit for item in named if item.unit}
+    copied = {item.tensor for item in (*named, *(item for item in items.values() if item.unit in units))}
+    return {name: key for name, key in chosen.items() if items[key].tensor not in copied}  # with their ties
+
+
+def _combines(item: Item, with_optimizer: bool) -> bool:
+    if nans.is_checked(item):
+        return True
+    if item.role is Role.WEIGHT:
+        return item.packed or bool(item.unit)
+    # An optimizer's scalars are step counts and rates, even where they are stored as floats.
+    return item.role is Role.OPTIMIZER and with_optimizer and item.tensor.dtype.floating and item.tensor.shape != ()
 
 
 def spellings(checkpoint: Checkpoint) -> list[str]:
@@ -62,15 +64,16 @@ def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor
     """For each combined tensor, by its matching name, its counterpart in every input."""
     newest = inputs[-1]
     wanted = policy.combined(newest)
-    result: dict[str, list[Tensor]] = {name: [] for name in wanted}
-    for checkpoint in inputs:
-        offered = wanted if checkpoint is newest else policy.combined(checkpoint)
-        if offered.keys() != wanted.keys():
+    models = [newest.items[key].tensor for key in wanted.values()]
+    columns = []
+    for checkpoint in inputs[:-1]:
+        offered, items = policy.combined(checkpoint), checkpoint.items
+        if offered is not wanted and offered.keys() != wanted.keys():
             offered = _across_ties(checkpoint, offered, newest, wanted)
-        if offered.keys() != wanted.keys():
-            _refuse_names(checkpoint, offered, newest, wanted)
-        for name, key in wanted.items():
-            tensor, model = checkpoint.items[offered[name]].tensor, newest.items[key].tensor
+            if offered.keys() != wanted.keys():
+                _refuse_names(checkpoint, offered, newest, wanted)
+        columns.append([items[offered[name]].tensor for name in wanted])
+        for name, tensor, model in zip(wanted, columns[-1], models, strict=True):
             if tensor.shape != model.shape or tensor.dtype.kind != model.dtype.kind:
                 ours, theirs = (t.dtype.name if tensor.shape == model.shape else list(t.shape) for t in (tensor, model))
                 raise Error(
@@ -78,8 +81,7 @@ def terms(inputs: Sequence[Checkpoint], policy: Policy) -> dict[str, list[Tensor
                     f"'{name}' is {ours}, but {theirs} in {newest.label}",
                     "list it under 'copy' to take the newest",
                 )
-            result[name].append(tensor)
-    return result
+    return dict(zip(wanted, map(list, zip(*columns, models, strict=True)), strict=True))
 
 
 def unsummed(newest: Checkpoint, policy: Policy) -> list[str]:
@@ -88,7 +90,7 @@ def unsummed(newest: Checkpoint, policy: Policy) -> list[str]:
 
 
 def _across_ties(
-    older: Checkpoint, offered: dict[str, str], newest: Checkpoint, wanted: dict[str, str]
+    older: Checkpoint, offered: Mapping[str, str], newest: Checkpoint, wanted: Mapping[str, str]
 ) -> dict[str, str]:
     """PyTorch files give a tied weight under each of its names, and safetensors files under one."""
     shared = {newest.items[key].tensor: offered[name] for name, key in wanted.items() if name in offered}
@@ -97,7 +99,7 @@ def _across_ties(
     return implied | {n: key for n, key in offered.items() if n in wanted or older.items[key].tensor not in covered}
 
 
-def _refuse_names(older: Checkpoint, offered: dict[str, str], newest: Checkpoint, wanted: dict[str, str]) -> None:
+def _refuse_names(older: Checkpoint, offered: Mapping[str, str], newest: Checkpoint, wanted: Mapping[str, str]) -> None:
     missing = [name for name in wanted if name not in offered]
     lacking, having = (older, newest) if missing else (newest, older)
     name = (missing or [name for name in offered if name not in wanted])[0]
@@ -123,23 +125,24 @@ def average(
     sums = Sums(formula, combine)
     keys = names.matching_names(newest)
     made: dict[str, Tensor] = {}
+    tied: dict[Tensor, Tensor] = {}
     equal: dict[Tensor, Tensor] = {}
     for name, tensors in matched.items():
-        item = newest.items[keys[name]]
+        item = newest.items[key := keys[name]]
         if item.summable:
-            made[keys[name]] = sums.of(name, tensors, item.dtype_under(policy.dtype))
+            dtype = item.dtype_under(policy.dtype) if policy.dtype else item.tensor.dtype
+            made[key] = tied[item.tensor] = sums.of(name, tensors, dtype)
         else:
             equal[item.tensor] = _Same(name, tensors, formula)
-    tied = {newest.items[key].tensor: tensor for key, tensor in made.items()}
 
     result = policy.carried(newest)
-    summed, rest = {}, {}
+    items, rest = {}, {}
     for key, item in result.items.items():
-        if item.tensor in tied:
-            summed[key] = item._replace(tensor=made.get(key) or tied[item.tensor])
+        if summed := made.get(key) or tied.get(item.tensor):
+            items[key] = item.holding(summed)
         else:
-            rest[key] = item._replace(tensor=equal.get(item.tensor, item.tensor))
-    items = {**result.items, **summed, **carry(newest.label, rest, policy.dtype, allow_nan=formula.allow_nonfinite)}
+            items[key] = rest[key] = item.holding(equal.get(item.tensor, item.tensor))
+    items |= carry(newest.label, rest, policy.dtype, allow_nan=formula.allow_nonfinite)
     aside = [k for k, i in rest.items() if i.role is Role.OTHER and i.tensor.dtype.floating and i.tensor.count > 1]
     if aside and not policy.keyed:
         progress.notice(f"not in a state dict, so taken from the newest: {listing(aside)}; 'key' can name them")

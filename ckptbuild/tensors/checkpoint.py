@@ -1,12 +1,14 @@
 """A checkpoint: named tensors with their roles, and what its format needs to write it again."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.tensor import Tensor
+
+T = TypeVar("T")
 
 
 class Role(StrEnum):
@@ -30,6 +32,10 @@ class Item(NamedTuple):
     @property
     def summable(self) -> bool:
         return self.tensor.dtype.floating and not self.packed and not self.unit
+
+    def holding(self, tensor: Tensor) -> "Item":
+        """As `_replace(tensor=tensor)`, in a third of the time."""
+        return tuple.__new__(Item, (tensor, *self[1:]))
 
     def dtype_under(self, wanted: DType | None) -> DType:
         """Its type in an output whose floating weights are rounded to `wanted`."""
@@ -60,6 +66,25 @@ class Checkpoint:
     # What only an output in its own format needs. It is opened on demand, and is no part of any other output's recipe.
     rest: "Callable[[Need], Checkpoint] | None" = None
     around: Callable[..., Any] | None = None  # given the result, its layout and the options, adds the trainer's files
+    # What `once` has worked out. A changed copy starts with none.
+    _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def once(self, compute: Callable[..., T], *arguments: Hashable) -> T:
+        """`compute(self, *arguments)`, which may look at the items' keys, fields, types, shapes and ties, and no more.
+
+        The result is shared, so it must hold no tensor and must not be changed.
+        """
+        if (key := (compute, *arguments)) not in self._derived:
+            self._derived[key] = compute(self, *arguments)
+        result: T = self._derived[key]
+        return result
+
+    def filled(self, label: str, tensors: Mapping[Tensor, Tensor], values: Mapping[Any, Any]) -> Self:
+        """That of another file with the same header. It has a tensor of the same type and shape for each of these."""
+        items = {key: item.holding(tensors[item.tensor]) for key, item in self.items.items()}
+        other = replace(self, label=label, items=items, values=values)
+        object.__setattr__(other, "_derived", self._derived)
+        return other
 
     def completed(self, need: Need) -> Self:
         if self.rest is None:
@@ -77,4 +102,5 @@ class Checkpoint:
         return replace(self, items=items, has_optimizer=False)
 
     def weights(self) -> dict[str, Item]:
-        return {key: item for key, item in self.items.items() if item.role is Role.WEIGHT}
+        weight = Role.WEIGHT  # an enum's member is slow to look up
+        return {key: item for key, item in self.items.items() if item.role is weight}

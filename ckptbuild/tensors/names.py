@@ -25,7 +25,11 @@ def full_name(item: Item) -> str:
 
 def groups(checkpoint: Checkpoint) -> list[str]:
     """The dotted paths of its state dicts."""
-    return list(dict.fromkeys(item.group for item in checkpoint.weights().values() if not item.loose))
+    return list(checkpoint.once(_groups))
+
+
+def _groups(checkpoint: Checkpoint) -> dict[str, None]:
+    return dict.fromkeys([item.group for item in checkpoint.weights().values() if not item.loose])
 
 
 def model_groups(checkpoint: Checkpoint) -> list[str]:
@@ -91,15 +95,20 @@ def with_key(checkpoint: Checkpoint, keys: Sequence[str]) -> Checkpoint:
     return checkpoint.with_items(items)
 
 
-def matching_names(checkpoint: Checkpoint) -> dict[str, str]:
+def matching_names(checkpoint: Checkpoint) -> Mapping[str, str]:
     """Each item's key, by the name under which inputs are compared. A lone state dict's own path is no part of it."""
+    return checkpoint.once(_matching_names)
+
+
+def _matching_names(checkpoint: Checkpoint) -> dict[str, str]:
     single = len(groups(checkpoint)) == 1
-    names = {key: item.name if single else full_name(item) for key, item in checkpoint.items.items()}
-    wrapped = any("module." in name or "_orig_mod." in name for name in names.values())
-    for spellings in ([_WRAPPER.sub("", name) for name in names.values()] if wrapped else (), names.values()):
-        if len(candidate := dict(zip(spellings, names, strict=False))) == len(names):
+    items = checkpoint.items
+    names = [item.name for item in items.values()] if single else list(map(full_name, items.values()))
+    wrapped = "module." in (every := " ".join(names)) or "_orig_mod." in every
+    for spellings in ([_WRAPPER.sub("", name) for name in names] if wrapped else (), names):
+        if len(candidate := dict(zip(spellings, items, strict=False))) == len(items):
             return candidate
-    return {key: key for key in names}
+    return {key: key for key in items}
 
 
 def matches(patterns: Sequence[str], *names: str) -> bool:

@@ -14,8 +14,19 @@ _WEIGHT = re.compile(r"q?weight|kernel|qzeros|weight_packed|\w+_blocks|_packed_p
 
 def marked(checkpoint: Checkpoint, *, declared: bool) -> Checkpoint:
     """Give each part of a quantised or sparse weight its `unit`. `declared` is whether a config says it has some."""
+    if not (units := checkpoint.once(_units, declared)):
+        return checkpoint
+    return checkpoint.with_items({key: i._replace(unit=units.get(key, "")) for key, i in checkpoint.items.items()})
+
+
+def _units(checkpoint: Checkpoint, declared: bool) -> dict[str, str]:
+    weights = checkpoint.weights()
+    every = " ".join([item.name for item in weights.values()])
+    hinted = "quant_state" in every or (declared and "_scale" in every)
+    if not hinted and all(item.tensor.dtype.kind == "float" and not item.packed for item in weights.values()):
+        return {}
     modules: dict[str, dict[str, Item]] = {}
-    for key, item in checkpoint.weights().items():
+    for key, item in weights.items():
         if not item.name.endswith("bias"):  # which is added after the codes are scaled
             modules.setdefault(f"{item.group}:{_LEAF.sub('', item.name, count=1)}", {})[key] = item
     units: dict[str, str] = {}
@@ -24,9 +35,7 @@ def marked(checkpoint: Checkpoint, *, declared: bool) -> Checkpoint:
             units |= dict.fromkeys(parts, module)
         else:
             units |= {key: re.sub(r"(\.\d+)+$", "", names.full_name(i)) for key, i in parts.items() if i.packed}
-    if not units:
-        return checkpoint
-    return checkpoint.with_items({key: i._replace(unit=units.get(key, "")) for key, i in checkpoint.items.items()})
+    return units
 
 
 def _is_quantised(parts: Sequence[Item], *, declared: bool) -> bool:

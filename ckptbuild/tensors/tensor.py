@@ -25,8 +25,9 @@ def as_shape(sizes: Sequence[int]) -> Shape:
     """A shape that a file gave. Raises ValueError, which `formats.read` reports as damage."""
     if len(sizes) > limits.DIMENSIONS:
         raise limits.Exceeded(limits.DIMENSIONS, "dimensions")
-    if not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
-        raise ValueError("a tensor has an impossible shape")
+    for size in sizes:
+        if type(size) is not int or not 0 <= size < 1 << 63:
+            raise ValueError("a tensor has an impossible shape")
     return tuple(sizes)
 
 

@@ -1,10 +1,13 @@
 """A tensor seen through an offset and strides, as PyTorch stores one."""
 
+from functools import lru_cache
+
 from ckptbuild import limits
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.tensor import Shape, Tensor, Unpacked
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

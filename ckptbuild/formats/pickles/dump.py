@@ -1,49 +1,71 @@
 """Writes inert objects back as a pickle, which loads as the original did."""
 
 import pickle
-from collections.abc import Callable, Container
+import struct
+from collections.abc import Container, Iterable
+from itertools import chain
 from typing import Any
 
 from ckptbuild import limits
 from ckptbuild.formats.pickles.objects import Call, Global, OldText, Persistent
 
 _TEXT = (str, OldText, bytes, bytearray)
+_slot = struct.Struct("<cI").pack
 
 
-def dump(value: Any, protocol: int, swap: Callable[[Any], Any] = lambda x: x, dropped: Container[int] = ()) -> bytes:
-    """`swap` may replace each call or reference. Mappings lose the values whose ids are `dropped`."""
-    writer = _Writer(max(protocol, 2), swap, dropped)
-    writer.save(value)
-    return bytes(writer.out + pickle.STOP)
+def dump(value: Any, protocol: int) -> bytes:
+    return Pickler(protocol).dump(value)
 
 
-class _Writer:
+def opcodes(*values: Any) -> bytes:
+    """Those that push numbers, short texts or shapes, none of which takes a slot."""
+    pickler = Pickler(2)
+    pickler.save_all(values, b"")
+    assert not pickler.slots
+    return bytes(pickler.out[2:])
+
+
+class Pickler:
     """Keeps to protocol 2's opcodes where it can: `torch.load(weights_only=True)` knows no others."""
 
-    def __init__(self, protocol: int, swap: Callable[[Any], Any], dropped: Container[int]) -> None:
-        self.out = bytearray(pickle.PROTO + bytes([protocol]))
-        self.swap = swap
+    def __init__(self, protocol: int, dropped: Container[int] = ()) -> None:
+        """Mappings lose the values whose ids are `dropped`."""
+        self.out = bytearray(pickle.PROTO + bytes([max(protocol, 2)]))
         self.dropped = dropped
-        self.memo: dict[int, tuple[bytes, Any]] = {}  # holds each object, so that its id stays its own
+        self.memo: dict[int, int] = {}  # each object's slot, by its id. So all that is saved must outlive the dump.
+        self.slots = 0
 
-    def remember(self, value: Any) -> None:
-        if id(value) in self.memo:  # it was reached again through its own parts
-            self.out += pickle.POP + pickle.LONG_BINGET + self.memo[id(value)][0]
-        else:
-            slot = len(self.memo).to_bytes(4, "little")
-            self.memo[id(value)] = slot, value
-            self.out += pickle.LONG_BINPUT + slot
+    def dump(self, value: Any) -> bytes:
+        self.save(value)
+        return bytes(self.out + pickle.STOP)
+
+    def put(self) -> None:
+        """Give a slot to the object that was just written."""
+        self.out += _slot(pickle.LONG_BINPUT, self.slots)
+        self.slots += 1
+
+    def remember(self, value: Any) -> bool:
+        """False if it was reached again through its own parts, and so has been written."""
+        if (slot := self.memo.setdefault(id(value), self.slots)) != self.slots:
+            self.out += pickle.POP + _slot(pickle.LONG_BINGET, slot)
+            return False
+        self.put()
+        return True
 
     def save(self, value: Any) -> None:
         kind = type(value)
-        if id(value) in self.memo:
-            self.out += pickle.LONG_BINGET + self.memo[id(value)][0]
+        if (slot := self.memo.get(id(value))) is not None:
+            self.out += _slot(pickle.LONG_BINGET, slot)
+        elif kind is Call:
+            self.save_call(value)
         elif kind in _TEXT:
             self.save_text(value)
+        elif kind is bool:
+            self.out += pickle.NEWTRUE if value else pickle.NEWFALSE
         elif kind is tuple:
             self.out += pickle.MARK
             self.save_all(value, pickle.TUPLE)
-            if any(type(part) is not int for part in value) or len(value) > 32:
+            if value and (len(value) > 32 or any(type(part) is not int for part in value)):
                 self.remember(value)
         elif kind is list:
             self.out += pickle.EMPTY_LIST
@@ -60,16 +82,11 @@ class _Writer:
                 self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
             self.remember(value)
         elif kind is Persistent:
-            if type(swapped := self.swap(value)) is Persistent:
-                self.save_all((swapped.id,), pickle.BINPERSID)
-            else:
-                self.save(swapped)
-        elif kind is Call:
-            self.save_call(value, self.swap(value))
+            self.save_reference(value)
         else:
-            self.out += pickle.dumps(value, 2)[2:-1]  # None, a truth value or a number
+            self.out += pickle.dumps(value, 2)[2:-1]  # None or a number
 
-    def save_all(self, values: Any, opcode: bytes) -> None:
+    def save_all(self, values: Iterable[Any], opcode: bytes) -> None:
         for value in values:
             self.save(value)
             if len(self.out) > limits.HEADER_BYTES:  # numbers and short texts are written out for each use
@@ -77,35 +94,38 @@ class _Writer:
         self.out += opcode
 
     def save_text(self, value: Any) -> None:
-        if type(value) is OldText:
+        if type(value) is str:
+            opcode, width, data = pickle.BINUNICODE, 4, value.encode("utf-8", "surrogatepass")
+        elif type(value) is OldText:
             opcode, width = (pickle.SHORT_BINSTRING, 1) if len(value) < 256 else (pickle.BINSTRING, 4)
             data = value.encode("latin-1")
-        elif type(value) is str:
-            opcode, width, data = pickle.BINUNICODE, 4, value.encode("utf-8", "surrogatepass")
         else:
             opcode, width, data = (pickle.BINBYTES, 4, value) if type(value) is bytes else (pickle.BYTEARRAY8, 8, value)
         self.out += opcode + len(data).to_bytes(width, "little") + data
         if len(data) > 256:
             self.remember(value)
 
-    def save_appends(self, values: list[Any] | None) -> None:
+    def save_appends(self, values: list[Any]) -> None:
         if values:
             self.out += pickle.MARK
             self.save_all(values, pickle.APPENDS)
 
-    def save_items(self, items: dict[Any, Any] | None) -> None:
+    def save_items(self, items: dict[Any, Any]) -> None:
         if items:
             self.out += pickle.MARK
-            kept = (part for pair in items.items() if id(pair[1]) not in self.dropped for part in pair)
-            self.save_all(kept, pickle.SETITEMS)
+            kept = (pair for pair in items.items() if id(pair[1]) not in self.dropped)
+            self.save_all(chain.from_iterable(kept), pickle.SETITEMS)
 
-    def save_call(self, original: Call, call: Call) -> None:
+    def save_reference(self, reference: Persistent) -> None:
+        self.save_all((reference.id,), pickle.BINPERSID)
+
+    def save_call(self, call: Call) -> None:
         keywords = [call.keywords] if call.opcode == pickle.NEWOBJ_EX else []
         self.save_all((call.callee, call.args, *keywords), call.opcode)
-        again = id(original) in self.memo
-        self.remember(original)
-        if not again:
-            self.save_appends(call.appends)
-            self.save_items(call.items)
+        if self.remember(call):
+            if call.appends:
+                self.save_appends(call.appends)
+            if call.items:
+                self.save_items(call.items)
             if call.state is not None:
                 self.save_all((call.state,), pickle.BUILD)

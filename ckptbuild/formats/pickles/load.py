@@ -7,8 +7,9 @@ import io
 import pickle
 import pickletools
 import struct
+from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptbuild import limits
 from ckptbuild.formats.pickles.objects import Call, Global, OldText, Persistent
@@ -24,7 +25,8 @@ _SETS = {kind: Global("builtins", kind) for kind in ("set", "frozenset")}
 _SINGLETONS = {"NONE": None, "NEWTRUE": True}
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Loaded:
     value: Any
     end: int  # the offset after it
     protocol: int

@@ -42,8 +42,10 @@ class _Rank(Simplifier):
     """Makes each DTensor a leaf, whose origin says where it lies."""
 
     def __init__(self, file: Entry) -> None:
-        super().__init__(open_container(file.open()))
+        pickle, _, storage = open_container(file.open())
+        super().__init__(pickle, storage)
         self.file = file
+        self.tree = self.simplify(pickle.value)
 
     def copy(self, value: Any, depth: int) -> Any:
         if type(value) is not Call or (kind := class_of(value)) not in shards.CLASSES:
@@ -78,8 +80,7 @@ def join(folder: Entry, files: Sequence[Entry]) -> tuple[dict[str, Item], Mappin
     shares: dict[str, list[_Share]] = {}
     for file in files:
         with translating(file):
-            rank = _Rank(file)
-            tree = rank.simplify(rank.container.pickle.value)
+            tree = _Rank(file).tree
             own, leaves, _ = trees.classify(tree)
         own = {key: item for key, item in own.items() if item.role is Role.WEIGHT}
         if file is files[0]:

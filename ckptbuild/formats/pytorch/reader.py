@@ -2,15 +2,18 @@
 
 import math
 import struct
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
 from ckptbuild.formats import trees
 from ckptbuild.formats.pickles import Call, Global, OldText, Persistent
+from ckptbuild.formats.pickles.load import Loaded
 from ckptbuild.formats.pytorch import shards
-from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, Container, is_storage, open_container
+from ckptbuild.formats.pytorch.storages import STORAGE_TYPES, Storage, is_storage, open_container
 from ckptbuild.formats.trees import Leaf, StateDict
 from ckptbuild.storage.base import File
+from ckptbuild.tensors.blank import Blank
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import DTYPES, DType
 from ckptbuild.tensors.tensor import Shape, Tensor, as_shape
@@ -33,49 +36,57 @@ class Native(NamedTuple):
     optimizers: set[int]  # ids of the objects that go when the optimizer is dropped
 
 
-class _Geometry(NamedTuple):
-    key: str
-    dtype: DType
-    stored: int  # elements in the storage
-    offset: int
-    shape: Shape
-    strides: Shape
+# A storage's key, type and number of elements; and an offset, a shape and strides in it.
+_Geometry = tuple[str, DType, int, int, Shape, Shape]
+
+
+class _Outline(NamedTuple):
+    """All that a pickle says, with a `Blank` for each storage."""
+
+    checkpoint: Checkpoint
+    blanks: list[Blank]
+    views: list[View]
+    scalars: list[Leaf]
+    sharded: dict[str, str]  # the class around each item that is inside a DTensor or its like
 
 
 def load(file: File) -> Checkpoint:
     """What `torch.save` wrote to a file."""
-    container = open_container(file)
-    simplifier = Simplifier(container)
-    tree = simplifier.simplify(container.pickle.value)
+    pickle, digest, storage = open_container(file)
+    outline = _outline(pickle, digest)
+    tensors: dict[Tensor, Tensor] = {blank: storage(blank.key, blank.dtype, blank.shape) for blank in outline.blanks}
+    tensors |= {view: view.over(tensors[view.base]) for view in outline.views}
+    values = trees.with_leaves(outline.checkpoint.values, {one: Leaf(tensors[one.tensor]) for one in outline.scalars})
+    checkpoint = outline.checkpoint.filled(file.label, tensors, values)
+    shards.refuse(checkpoint, outline.sharded)
+    return checkpoint
+
+
+@lru_cache(maxsize=1)
+def _outline(pickle: Loaded, digest: str) -> _Outline:
+    simplifier = Simplifier(pickle, Blank)
+    tree = simplifier.simplify(pickle.value)
     items, leaves, optimizers = trees.classify(tree)
     named = set(leaves.values())
     for index, leaf in enumerate(simplifier.leaves.values()):
         if leaf not in named:  # such as a tensor that is a key, or a module's plain attribute
             items[f"#{index}"], leaves[f"#{index}"] = Item(leaf.tensor, Role.OTHER, f"#{index}"), leaf
-    checkpoint = Checkpoint(
-        file.label,
-        "torch",
-        items,
-        native=Native(
-            container.pickle.value,
-            container.pickle.protocol,
-            {key: leaf.origin for key, leaf in leaves.items()},
-            {simplifier.origins[id(node)] for node in optimizers},
-        ),
-        structure=container.digest,
-        values=tree if isinstance(tree, dict) else {},
-        suffix=".pt",
+    places = {key: leaf.origin for key, leaf in leaves.items()}
+    native = Native(pickle.value, pickle.protocol, places, {simplifier.origins[id(node)] for node in optimizers})
+    values = tree if isinstance(tree, dict) else {}
+    return _Outline(
+        Checkpoint("", "torch", items, native, digest, values, suffix=".pt"),
+        [blank for blank in simplifier.storages.values() if type(blank) is Blank],
+        [view for view in simplifier.tensors.values() if type(view) is View],
+        [leaf for leaf in simplifier.leaves.values() if leaf.tensor.count == 1],
+        {key: simplifier.sharded[leaf] for key, leaf in leaves.items() if leaf in simplifier.sharded},
     )
-    shards.refuse(
-        checkpoint, {key: simplifier.sharded[leaf] for key, leaf in leaves.items() if leaf in simplifier.sharded}
-    )
-    return checkpoint
 
 
 def load_tree(file: File) -> Any:
     """What `torch.save` wrote, as dicts, lists, numbers and leaves. Any other object is its arguments and its state."""
-    container = open_container(file)
-    return Simplifier(container).simplify(container.pickle.value)
+    pickle, _, storage = open_container(file)
+    return Simplifier(pickle, storage).simplify(pickle.value)
 
 
 def rebuild_of(call: Call) -> Call:
@@ -92,49 +103,50 @@ def _geometry(reference: Persistent, call: Call | None = None) -> _Geometry:
     _, kind, key, _, count, *window = reference.id
     dtype = STORAGE_TYPES[kind.name]
     start, length = window[0][1:] if window and window[0] else (0, count)  # old files had views of storages
-    count, start = as_shape([count, start])
-    if call is None:
-        return _Geometry(key, dtype, count, start, as_shape([length]), (1,))
-    _, offset, shape, strides, *rest = call.args
-    if call.path.endswith("_v3"):
+    _, offset, shape, strides, *rest = call.args if call else (None, 0, (length,), (1,))
+    as_shape((count, start, offset))
+    if call and call.callee.name.endswith("_v3"):
         count, dtype = count * dtype.size // DTYPES[rest[2].name].size, DTYPES[rest[2].name]
-    if type(rest[-1] if rest else None) is dict and (rest[-1].get("conj") or rest[-1].get("neg")):
+    if rest and type(rest[-1]) is dict and (rest[-1].get("conj") or rest[-1].get("neg")):
         raise ValueError("it holds a lazily negated or conjugated tensor; save the result of resolve_conj()")
-    return _Geometry(key, dtype, count, start + as_shape([offset])[0], as_shape(shape), as_shape(strides))
+    return key, dtype, count, start + offset, as_shape(shape), as_shape(strides)
 
 
 class Simplifier:
     """Copies the pickle's objects as plain dicts, lists, numbers and leaves."""
 
-    def __init__(self, container: Container) -> None:
-        self.container = container
+    def __init__(self, pickle: Loaded, storage: Storage) -> None:
+        self.storage = storage
+        self.storages: dict[tuple[str, DType], Tensor] = {}
+        self.unnamed: set[Tensor] = set()  # the storages that are no tensor in their own right
         self.tensors: dict[_Geometry, Tensor] = {}
-        self.storages: dict[tuple[str, DType], tuple[Tensor, bool]] = {}  # and whether it is a tensor in its own right
         self.copies: dict[int, Any] = {}
         self.origins: dict[int, int] = {}
         self.sharded: dict[Leaf, str] = {}  # the tensors inside a DTensor or its like, with the name of that class
         self.inside = ""
         self.room = limits.OPCODES  # many objects may share one state or one tuple of arguments, and each gets a copy
-        calls = {call: _geometry(call.args[0], call) for call in container.pickle.users if call.path in _REBUILDS}
-        for geometry in calls.values():  # those that fill their storage come first, and the rest are views of them
+        calls = [call for call in pickle.users if call.path in _REBUILDS]
+        geometries = [_geometry(call.args[0], call) for call in calls]
+        for geometry in geometries:  # those that fill their storage come first, and the rest are views of them
             key, dtype, stored, offset, shape, strides = geometry
             whole = not offset and math.prod(shape) == stored and is_contiguous(shape, strides)
             if whole and (key, dtype) not in self.storages:
-                self.tensors[geometry] = container.storage(key, dtype, shape)
-                self.storages[key, dtype] = self.tensors[geometry], True
-        self.leaves: dict[Any, Leaf] = {call: Leaf(self.tensor(geometry), call) for call, geometry in calls.items()}
-        for call, leaf in self.leaves.items():
+                self.tensors[geometry] = self.storages[key, dtype] = storage(key, dtype, shape)
+        self.leaves: dict[Any, Leaf] = {}
+        for call, geometry in zip(calls, geometries, strict=True):
+            leaf = self.leaf(call, geometry)
             # requires_grad, which a loss that was never detached has too
             leaf.trained = len(call.args) > 4 and call.args[4] is True and leaf.tensor.count > 1
 
-    def tensor(self, geometry: _Geometry) -> Tensor:
-        if geometry not in self.tensors:
+    def leaf(self, origin: Any, geometry: _Geometry) -> Leaf:
+        if (tensor := self.tensors.get(geometry)) is None:
             key, dtype, stored, offset, shape, strides = geometry
-            if (key, dtype) not in self.storages:
-                self.storages[key, dtype] = self.container.storage(key, dtype, (stored,)), False
-            base, named = self.storages[key, dtype]
-            self.tensors[geometry] = View(base, shape, offset, strides, tied=named)
-        return self.tensors[geometry]
+            if (base := self.storages.get((key, dtype))) is None:
+                base = self.storages[key, dtype] = self.storage(key, dtype, (stored,))
+                self.unnamed.add(base)
+            tensor = self.tensors[geometry] = View(base, shape, offset, strides, tied=base not in self.unnamed)
+        leaf = self.leaves[origin] = Leaf(tensor, origin)
+        return leaf
 
     def simplify(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
@@ -164,8 +176,10 @@ class Simplifier:
     def copy(self, value: Any, depth: int) -> Any:
         if type(value) is dict:
             self.charge(len(value) * _ENTRY)
-            names = (key if isinstance(key, str | int) else index for index, key in enumerate(value))
-            return {name: self.simplify(child, depth) for name, child in zip(names, value.values(), strict=True)}
+            return {
+                key if isinstance(key, (str, int)) else index: self.simplify(child, depth)
+                for index, (key, child) in enumerate(value.items())
+            }
         if type(value) is Persistent:
             return self.leaf(value, _geometry(value)) if is_storage(value) else None
         if type(value) is not Call:
@@ -187,10 +201,6 @@ class Simplifier:
             attributes = self.copy(value.state, depth)
             return self.module_state(attributes) if "_parameters" in attributes else attributes
         return self.copy(value.appends or [*value.args, value.state], depth)
-
-    def leaf(self, origin: Any, geometry: _Geometry) -> Leaf:
-        self.leaves[origin] = Leaf(self.tensor(geometry), origin)
-        return self.leaves[origin]
 
     def module_state(self, attributes: dict[str, Any]) -> StateDict:
         """What `state_dict()` would give for a pickled module."""

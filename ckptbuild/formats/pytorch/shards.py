@@ -19,9 +19,9 @@ GATHER = "load the shards in their trainer, and save a full state dict, or save 
 
 def refuse(checkpoint: Checkpoint, sharded: Mapping[str, str]) -> None:
     """`sharded` has the class around each item that is inside one of `CLASSES`. An optimizer's state may be so."""
-    label, values, weights = checkpoint.label, checkpoint.values, checkpoint.weights()
+    label, values = checkpoint.label, checkpoint.values
     kinds = [kind for key, kind in sharded.items() if checkpoint.items[key].role is not Role.OPTIMIZER]
-    if any(("flat_param" in key or "_fsdp_" in key) and _FLAT.search(key) for key in weights):
+    if checkpoint.once(_has_flat_parameters):
         raise BadFile(label, "it holds one rank's shards of FSDP's flat parameters, not the model", GATHER)
     if kinds:
         joined = f"{NAME_FOLDER}, as model_world_size_<ranks>_rank_<rank>.pt"
@@ -31,9 +31,14 @@ def refuse(checkpoint: Checkpoint, sharded: Mapping[str, str]) -> None:
         return
     if "optimizer_state_dict" in values:
         raise BadFile(label, "it is one rank's shard of a DeepSpeed ZeRO checkpoint", NAME_FOLDER)
-    if values.get("module", {}) is None or any(not item.tensor.count for item in weights.values()):
+    if values.get("module", {}) is None or any(not item.tensor.count for item in checkpoint.weights().values()):
         raise BadFile(label, "DeepSpeed ZeRO-3 left only placeholders for the weights here", NAME_FOLDER)
     refuse_model_parallel(label, values)
+
+
+def _has_flat_parameters(checkpoint: Checkpoint) -> bool:
+    hinted = [key for key in checkpoint.items if "flat_param" in key or "_fsdp_" in key]
+    return any(checkpoint.items[key].role is Role.WEIGHT and _FLAT.search(key) for key in hinted)
 
 
 def refuse_model_parallel(label: str, values: Mapping[Any, Any]) -> None:

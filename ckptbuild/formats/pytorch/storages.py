@@ -27,10 +27,13 @@ STORAGE_TYPES = {
 }
 
 
+Storage = Callable[[str, DType, Shape], Tensor]  # gives a whole storage, by its key
+
+
 class Container(NamedTuple):
     pickle: Loaded
     digest: str
-    storage: Callable[[str, DType, Shape], Tensor]  # a whole storage, by its key
+    storage: Storage
 
 
 # The state dicts of one run have the same pickle, byte for byte.

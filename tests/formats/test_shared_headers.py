@@ -1,0 +1,52 @@
+"""Files with the same header share what was parsed from it, and nothing else."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ckptbuild import formats
+from ckptbuild.errors import BadFile
+from ckptbuild.storage.entries import Entry
+from ckptbuild.tensors import names
+
+
+def read(path):
+    return formats.read(Entry(str(path), path.name))
+
+
+@pytest.fixture(params=[torch.save, save_file], ids=["torch", "safetensors"])
+def pair(request, tmp_path):
+    for step in (1, 2):
+        request.param({"a.weight": torch.full((2, 3), step / 2), "step": torch.tensor(step)}, tmp_path / str(step))
+    return tmp_path / "1", tmp_path / "2"
+
+
+def test_each_has_its_own_tensors_and_stored_numbers(pair):
+    first, second = map(read, pair)
+    assert names.matching_names(first) is names.matching_names(second)
+    for step, checkpoint in enumerate((first, second), 1):
+        assert checkpoint.label == str(step)
+        assert checkpoint.values["step"].number() == step
+        assert checkpoint.items["a.weight"].tensor.load() == torch.full((2, 3), step / 2).numpy().tobytes()
+
+
+def test_each_is_checked(pair):
+    read(pair[0])
+    pair[1].write_bytes(pair[1].read_bytes()[:-1])
+    with pytest.raises(BadFile, match="truncated"):
+        read(pair[1])
+
+
+def test_a_changed_copy_shares_nothing(pair):
+    checkpoint = read(pair[0])
+    assert set(names.matching_names(checkpoint)) == {"a.weight", "step"}
+    assert set(names.matching_names(checkpoint.with_items({"step": checkpoint.items["step"]}))) == {"step"}
+
+
+def test_views_and_nested_numbers_are_of_their_own_file(tmp_path):
+    for step in (1, 2):
+        flat = torch.arange(8.0) * step
+        torch.save({"a.weight": flat[:6].view(2, 3).T, "log": {"losses": [flat[7]]}}, tmp_path / str(step))
+    for step, checkpoint in [(step, read(tmp_path / str(step))) for step in (1, 2)]:
+        assert checkpoint.values["log"]["losses"][0].number() == 7 * step
+        assert memoryview(checkpoint.items["a.weight"].tensor.load()).cast("f")[1] == 3 * step
