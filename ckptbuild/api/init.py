@@ -91,7 +91,7 @@ def _lines(found: Inspection, root: str) -> Iterator[str]:
             )  # which raises any doubt
         for fault in filter(None, (*(member.save.fault() for member in members), _mismatch(sound[-_LAST:]))):
             notice(f"a build may fail: {fault}")
-        score = next(iter(scoring.find(found.root, sound)), None) if ordered else None
+        score = next((one for one in scoring.find(found.root, sound) if one.is_sure), None) if ordered else None
         sources.append(
             f"  {name}: "
             + (f"{{path: {path}, metrics: {_path(root, score.file.label)}}}" if score and score.file else path)

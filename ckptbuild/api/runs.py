@@ -1,6 +1,7 @@
 """A path that the user names outside any manifest, seen as a build would see it. Nothing here writes to disk."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from ckptbuild.storage.entries import Entry, refresh
 class Sighting(NamedTuple):
     save: Save
     member: Member | None  # none if it was left out
-    state: str  # ready, damaged, no step, unfinished, repeat, no weights or abandoned
+    state: str  # ready, damaged, no step, or why it was left out
     problem: str | None = None
 
 
@@ -54,4 +55,4 @@ class Inspection:
 
     def left_out(self) -> Iterator[Sighting]:
         for save, state, reason in self.listing.left_out:
-            yield Sighting(save, None, state, str(save.fault() or reason.removeprefix("which was ")) or None)
+            yield Sighting(save, None, state, str(save.fault() or re.sub("^which (was|is) ", "", reason)) or None)

@@ -27,6 +27,7 @@ class Score(NamedTuple):
     file: Entry | None  # the metrics file that the source must name for it
     values: dict[Save, float]
     origins: list[str]
+    is_sure: bool  # that no other reading of the log fits
 
 
 def find(root: str, members: Sequence[Member]) -> list[Score]:
@@ -71,7 +72,7 @@ def _measured(root: str, members: Sequence[Member], names: Sequence[str], file: 
             found = scores.measure(root, members, name)
             if found.values and found.values not in seen:  # two names may mean one series
                 seen.append(found.values)
-                yield Score(name, modes[name], file, found.values, found.origins)
+                yield Score(name, modes[name], file, found.values, found.origins, not found.rivals)
 
 
 def _tables(member: Member) -> Iterator[Entry]:

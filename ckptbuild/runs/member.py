@@ -1,12 +1,15 @@
 """A checkpoint in its place in a run."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ckptbuild.runs.source import Ambiguous, Source
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:  # a save asks the trainers, which make members
     from ckptbuild.runs.save import Save
+
+T = TypeVar("T")
 
 
 class Run(NamedTuple):
@@ -48,5 +51,12 @@ class Member(NamedTuple):
 
 class LeftOut(NamedTuple):
     save: "Save"
-    state: str  # unfinished, repeat, no weights or abandoned
+    state: str  # unfinished, repeat, no weights, other model or abandoned
     reason: str = ""  # for a notice, where the user might expect it to count
+
+
+def grouped(items: Iterable[T], key: Callable[[T], object]) -> dict[object, list[T]]:
+    groups: dict[object, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

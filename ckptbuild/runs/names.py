@@ -38,6 +38,9 @@ _ALIASES = {"last", "best", "latest", "final"}
 _PLAIN = {"model", "global", "weights", "state", "dict", "pt", "pth", "tar", "bin", "safetensors", "keras", "npz"}
 _PLAIN |= {"zip", "nemo"}
 _PLAIN |= {"val", "valid", "validation", "train", "eval", "test", "nan", "inf", *_ALIASES}
+# These tell apart models that have the same tensors, and the networks that are trained together.
+VARIANTS = {"ema", "swa", "avg", "averaged", "teacher", "target", "pretrained", "init"}
+_NETWORKS = {"generator", "discriminator", "g", "d", "actor", "critic", "student", "encoder", "decoder"}
 
 
 class Scheme(NamedTuple):
@@ -49,6 +52,7 @@ class Scheme(NamedTuple):
     labelled: bool  # whether a word says that a number tells the time
     alias: bool  # whether it is named as a copy would be: best, last
     guessed: bool  # whether neither a word nor a peer says so
+    bare: bool  # whether a number varies that has no label, and is not known to tell runs apart
     constant: frozenset[int]  # the numbers that are the same in each path, and tell no time
 
 
@@ -62,6 +66,15 @@ class Name(NamedTuple):
         return None if index is None else _whole(self.pieces[2 * index + 1])
 
     @property
+    def time(self) -> list[int]:
+        return [_whole(self.pieces[2 * index + 1]) for index in self.scheme.clocks.values()]
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether it is surely named for its place in a series."""
+        return bool(self.scheme.clocks) and not (self.scheme.alias or self.scheme.guessed)
+
+    @property
     def folder(self) -> str:
         return "/".join(self.text.split("/")[: self.scheme.depth]) if self.scheme.depth else ""
 
@@ -72,7 +85,9 @@ class Name(NamedTuple):
 
     def without_clocks(self) -> "Name":
         """As a name whose number is only a part of it, as in model_2."""
-        return self._replace(scheme=self.scheme._replace(clocks={}, identity=tuple(self.scheme.clocks.values())))
+        return self._replace(
+            scheme=self.scheme._replace(clocks={}, bare=False, identity=tuple(self.scheme.clocks.values()))
+        )
 
     def pattern(self, clock: str = "*") -> str:
         """A glob for its like at other steps, with `clock` for each number that tells the time."""
@@ -130,6 +145,11 @@ def has_label(name: str) -> bool:
 
 def is_alias(name: str) -> bool:
     return not _ALIASES.isdisjoint(words(name))
+
+
+def is_plain(name: str) -> bool:
+    """Whether no word in it names a model's role, a setting or a part."""
+    return not any(w in VARIANTS or w in _NETWORKS or _label(w) in ("setting", "part") for w in words(name))
 
 
 def is_step_folder(name: str) -> bool:
@@ -209,6 +229,7 @@ def _scheme(rows: Sequence[list[str]]) -> Scheme:
         labelled=bool(labelled),
         alias=not _ALIASES.isdisjoint(every),
         guessed=len(rows) == 1 and not labelled,
+        bare=any(column.is_bare and column.place not in identity for column in columns),
         constant=frozenset(c.place for c in columns if c.distinct == 1 and c.label != "score" and c not in timed),
     )
 

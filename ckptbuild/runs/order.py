@@ -15,6 +15,7 @@ from ckptbuild.runs.save import Save
 from ckptbuild.runs.source import Ambiguous
 
 Named = Mapping[Save, Name]
+_FEW = 16
 _SAY_SO = "if their names give the order, say so"
 
 
@@ -32,8 +33,10 @@ def place(named: Named, run: Run) -> list[Member]:
         return [Member(save, run) for save in named]
     chief, ranks, every = _ranking(named, every)
     placed = sorted(ranks, key=lambda save: (ranks[save], [e.values.get(save, -1) for e in every[1:]]))
-    bare = chief.column and not any(name.scheme.labelled for name in named.values())
-    run = run._replace(clock=chief.clock, evidence=chief.about, proven=not bare)
+    schemes = {id(name.scheme): name.scheme for name in named.values()}.values()
+    bare = chief.column and chief.clock != "step" and not any(scheme.labelled for scheme in schemes)
+    plain = not (run.source.step or any(s.clocks for s in schemes)) and len({s.words for s in schemes}) > 1
+    run = run._replace(clock=chief.clock, evidence=chief.about, proven=not (bare or plain))
     doubt = _disagreement(named, run, chief, every, placed) or _two_clocks(named, run, ranks)
     # A bare number may be a rank or a seed, so it does not tell apart two that store one step.
     stored = next((evidence.values for evidence in every if bare and evidence.clock == "step"), {})
@@ -93,7 +96,9 @@ def _gather(named: Named, told: str | None) -> Iterator[Evidence]:
             columns.setdefault(column, {})[save] = name.number(column) or 0
     first = {column: named[next(iter(values))].scheme for column, values in columns.items()}
     labelled = sorted((c for c in columns if c != "epoch" and first[c].labelled), key=lambda column: column != "step")
-    opened = _worth_opening(named, columns[labelled[0]]) if labelled else list(named)
+    others = sorted((c for c in columns if c not in labelled), key=lambda column: column != "epoch")
+    chief = next(iter(labelled or others * (len(named) > _FEW)), "")
+    opened = _worth_opening(named, columns[chief], is_step=bool(labelled)) if chief else list(named)
     facts = {save: save.stored() for save in opened}
     trusted = all(own.names_tell_time for own in facts.values())
 
@@ -109,20 +114,26 @@ def _gather(named: Named, told: str | None) -> Iterator[Evidence]:
 
     yield from in_names(labelled)
     yield stored("step", "step")
-    yield from in_names(sorted((c for c in columns if c not in labelled), key=lambda column: column != "epoch"))
+    yield from in_names(others)
     yield stored("epoch", "epoch")
     yield stored("counter", "")
 
 
-def _worth_opening(named: Named, steps: Mapping[Save, int]) -> list[Save]:
+def sample(ordered: Sequence[Save], few: int = _FEW) -> Sequence[Save]:
+    """All of a short series, and the ends of a long one. The newest may be unfinished."""
+    if ordered:
+        ordered[-1].fault(hold=True)
+    return ordered if len(ordered) <= few else [ordered[0], *ordered[-2:]]
+
+
+def _worth_opening(named: Named, numbers: Mapping[Save, int], *, is_step: bool) -> list[Save]:
     """A long run is not opened whole where both its ends store what their names say, or store no step."""
-    ordered = sorted(steps, key=steps.__getitem__)
-    ordered[-1].fault(hold=True)
-    ends = [save for save in dict.fromkeys([*ordered[:1], *ordered[-2:]]) if not save.fault()]
-    offsets = {None if (step := save.facts().step) is None else step - steps[save] for save in ends}
-    others = (save.stored() for save in named if save not in steps)  # only what all of them store can place these
+    ends = [save for save in sample(sorted(numbers, key=numbers.__getitem__), 3) if not save.fault()]
+    offsets = {None if (step := save.facts().step) is None else step - numbers[save] for save in ends}
+    agree = len(offsets) == 1 and (is_step or offsets <= {None, 0}) and all(s.facts().names_tell_time for s in ends)
+    others = (save.stored() for save in named if save not in numbers)  # only what all of them store can place these
     placeable = any((own.step, own.epoch, own.counter) != (None, None, None) for own in others)
-    return ends if len(offsets) == 1 and not placeable and len(set(steps.values())) == len(steps) else list(named)
+    return ends if agree and not placeable and len(set(numbers.values())) == len(numbers) else list(named)
 
 
 def _clock_of(numbers: Mapping[Save, int], facts: Mapping[Save, Any]) -> str:
@@ -225,9 +236,9 @@ def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, Any]]
     return found
 
 
-def step_regex(numbers: Mapping[Save, int | None]) -> list[dict[str, Any]]:
+def step_regex(numbers: Mapping[Save, int]) -> list[dict[str, Any]]:
     """The source's `step` that gives the saves these numbers, as the user's own word for them."""
-    steps = {save: number for save, number in reversed([*numbers.items()]) if number is not None}
+    steps = dict(reversed([*numbers.items()]))
     named = dict(zip(steps, parse(*(save.entry.spelled for save in steps)), strict=True))
     columns = named[next(iter(steps))].scheme.clocks
     return _settings(named, [Evidence("", "", steps, column) for column in columns])[:1]

@@ -76,7 +76,7 @@ class Save:
         if self.known is None:
             try:
                 trainers.check_finished(self.entry.afresh())
-                self.known = Facts(**self.recall("facts", self._describe, hold=hold))
+                self.known = Facts(**self.recall("stored", self._describe, hold=hold))
             except BadFile as error:
                 self.damage = copy.copy(error)  # without its traceback, which holds all that was parsed
                 raise
@@ -99,6 +99,20 @@ class Save:
     @property
     def trainer(self) -> Trainer:
         return trainers.named(self.stored().trainer)
+
+    def has_tensors_of(self, other: "Save") -> bool:
+        """By their names and shapes. One of the two may have further state dicts, such as an EMA copy."""
+        ours, theirs = set(self.stored().models), set(other.stored().models)
+        return ours <= theirs or theirs <= ours
+
+    def is_unrelated_to(self, other: "Save") -> bool:
+        key = f"unrelated {self.entry.path} {other.entry.path}"
+        if (unrelated := self.memo.get(key)) is None:
+            from ckptbuild.tensors import origins
+
+            unrelated = origins.are_unrelated(self.open(), other.open())
+            self.memo.put(key, unrelated, self.entry.seen | other.entry.seen)
+        return bool(unrelated)
 
     def has_weights_of(self, other: "Save") -> bool:
         def is_equal(measure: str) -> bool:

@@ -1,12 +1,13 @@
 """The selection keys: steps, every, best, last and at_least."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ckptbuild.errors import Error, TooFew, listing
 from ckptbuild.options import Mode, Options, option
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
+from ckptbuild.runs.save import Save
 
 MODES: dict[Mode, str] = {
     "min": "loss|err|error|ppl|perplexity|nll|wer|cer|mse|rmse|mae|fid",
@@ -115,7 +116,14 @@ def _best(root: str, members: list[Member], run: Sequence[Member], best: Best, o
     logged = [member for member in members if member.score is None]  # the others have an evaluation's score
     found = scores.measure(root, logged, metric, run) if logged else scores.Scores({}, [])
     found.values.update((member.save, member.score) for member in members if member.score is not None)
-    ranked = sorted((sign * found.values[m.save], -index) for index, m in enumerate(members) if m.save in found.values)
+
+    def ranking(values: Mapping[Save, float | None]) -> list[tuple[float, int]]:
+        return sorted((sign * score, -i) for i, m in enumerate(members) if (score := values.get(m.save)) is not None)
+
+    ranked = ranking(found.values)
+    for rival in found.rivals:
+        if {place for _, place in ranking({**found.values, **rival.scores})[:count]} != {p for _, p in ranked[:count]}:
+            raise rival.doubt
     if not ranked:
         raise TooFew(f"no checkpoint has a score for '{metric}'", found.remedy)
     if unscored := [member.entry.label for member in members if member.save not in found.values]:

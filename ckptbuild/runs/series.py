@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 from itertools import combinations, islice, pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ckptbuild import formats
 from ckptbuild.errors import TooFew, Unfinished, listing
 from ckptbuild.progress import notice
-from ckptbuild.runs import names, order
+from ckptbuild.runs import names, order, split
 from ckptbuild.runs.find import Finder, Found, stamp_of
 from ckptbuild.runs.member import LeftOut, Member, Run
 from ckptbuild.runs.names import Name
@@ -30,15 +30,15 @@ class Listing(NamedTuple):
         """What a source must say to stand for this run alone."""
         return order.path_of([member.save for member in members], self.named, members[0].run)
 
-    def one_of(self, fact: str, runs: Sequence[list[Member]], more: str) -> Ambiguous:
+    def one_of(self, fact: str, runs: Sequence[list[Member]], more: str, last: Sequence[Any] = ()) -> Ambiguous:
         """Offers each series, with the `step` that it needs where its own order is in doubt too."""
         changes: list[dict[str, object]] = []
-        for run in runs[:MOST_SUGGESTIONS]:
+        for run in runs[: MOST_SUGGESTIONS - len(last)]:
             doubts = filter(None, (member.doubt or member.tie for member in run))
             steps = [change for doubt in islice(doubts, 1) for change in doubt.changes if "step" in change]
             path = self.path_of(run)
             changes += ({"path": path, **step} for step in steps or [{}])
-        return order.one_of(fact, "series", runs[0][0].run, changes, more)
+        return order.one_of(fact, "series", runs[0][0].run, [*changes, *last], more)
 
 
 def members(finder: Finder, source: Source, use: Use, *, whole: bool = False) -> list[Member]:
@@ -61,7 +61,7 @@ def arrange(source: Source, path: str, found: Found) -> Listing:
     saves = _with_weights(found.saves, left_out)
     named = _without_repeats(_named(saves, found.top), left_out)
     runs = []
-    for identity, own in _split(named, source).items():
+    for identity, own in split.split(named, source, left_out).items():
         run = order.place(own, Run(source, path, found.top, (found.top.path, identity)))
         runs.append(_finished(run, own, left_out))
     runs = [run for run in runs if run]
@@ -76,37 +76,6 @@ def _named(saves: Sequence[Save], top: Entry) -> dict[Save, Name]:
     if len(texts) == 1 and names.is_step_folder(top.name) and not any(map(str.isdigit, texts[0].replace(".h5", ""))):
         texts = [f"{top.name}/{texts[0]}"]
     return dict(zip(saves, names.parse(*texts), strict=True))
-
-
-def _split(named: dict[Save, Name], source: Source) -> dict[object, dict[Save, Name]]:
-    """Each series by its identity. A file with no number of its own goes with the only series around it."""
-
-    def identity(name: Name) -> object:
-        return (name.folder,) if source.step else name.series
-
-    groups: dict[object, dict[Save, Name]] = {}
-    rest: list[tuple[Save, Name]] = []
-    for save, name in named.items():
-        if name.scheme.clocks and not name.scheme.alias and not name.scheme.guessed:
-            groups.setdefault(identity(name), {})[save] = name
-        else:
-            rest.append((save, name))
-    folders = {key: next(iter(group.values())).folder for key, group in groups.items()}
-    for save, name in sorted(rest, key=lambda pair: pair[1].scheme.alias):
-        if name.scheme.alias and not folders:  # the series may have only scores in its names
-            folders = {key: next(iter(group.values())).folder for key, group in groups.items() if len(group) > 1}
-        around = [name.series] if name.series in folders else [k for k in folders if _is_around(name, folders[k])]
-        vouched = len(around) == 1 and (name.scheme.alias or around == [name.series])
-        if name.scheme.guessed and name.scheme.clocks and len(named) > 1 and not vouched:
-            name = name.without_clocks()
-        groups.setdefault(around[0] if len(around) == 1 else identity(name), {})[save] = name
-    return groups
-
-
-def _is_around(name: Name, folder: str) -> bool:
-    """Whether it lies beside a series or above it, or below it in a folder such as best/."""
-    below = not folder or f"{name.folder}/".startswith(f"{folder}/")
-    return f"{folder}/".startswith(f"{name.folder}/") or not name.folder or (below and not name.scheme.clocks)
 
 
 def _finished(run: list[Member], named: dict[Save, Name], left_out: list[LeftOut]) -> list[Member]:
@@ -158,21 +127,18 @@ def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
         raise found.one_of(fact, runs, more)
     _refuse_parts(found)
     result = [member for run in runs for member in run]
-    steps = {member.step for member in result if member.run.clock == "step" and not _is_run(member)}
-    if use == "ordered" and len(steps) == len(result) == len(runs) and len({m.entry.parent.path for m in result}) == 1:
-        return sorted(result, key=lambda member: member.step or 0)  # plain names side by side, each with its own step
     if use == "ordered" and len(result) > 1 and (len(runs) > 1 or not result[-1].run.evidence):
         labels, run = [member.entry.label for member in result], result[0].run
+        if why := split.difference([member.save for member in result]):
+            numbers = {save: name.time[0] for save, name in _named(list(found.named), where.top).items() if name.time}
+            told = order.step_regex(numbers) if len(numbers) == len(result) else []
+            more = "if they are one model that changed, set 'step'; or else " * bool(told)
+            raise found.one_of(f"{listing(labels)} are no run: {why}", runs, more, told)
         remedy = "list them from oldest to newest, or set 'step' on the source"
         raise Ambiguous(
             f"nothing tells the order of {listing(labels)}", remedy, run.source, run.path, [{"path": labels}]
         )
     return result if use == "ordered" else [member for run in runs for member in _with_strangers(found, run)]
-
-
-def _is_run(member: Member) -> bool:
-    """A folder with a plain name, such as exp_a, holds the result of a run of its own."""
-    return member.entry.is_folder()
 
 
 def _refuse_parts(found: Listing) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptbuild.storage import digests
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors import pipeline
+from ckptbuild.tensors import names, pipeline
 from ckptbuild.tensors.checkpoint import Checkpoint
 
 _NOT_SCORES = {"loops", "callbacks", "log_history", "stateful_callbacks", "lr_schedulers", "param_groups", "state"}
@@ -51,6 +51,14 @@ def numbers(values: Mapping[Any, Any], prefix: str = "", depth: int = 3) -> Iter
             yield f"{prefix}{name}", found
     for path, value in inner:
         yield from numbers(value, path, depth - 1)
+
+
+def models(checkpoint: Checkpoint) -> list[str]:
+    weights = names.unwrapped(checkpoint.weights()).values()
+    shapes = (
+        [(i.name, i.tensor.shape) for i in weights if i.group == group] for group in names.model_groups(checkpoint)
+    )
+    return [digests.of_value(sorted(own)) for own in shapes]
 
 
 def sample(checkpoint: Checkpoint) -> str:

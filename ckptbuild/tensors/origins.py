@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ckptbuild import progress
-from ckptbuild.errors import Error
+from ckptbuild.errors import BadFile, Error
 from ckptbuild.storage import digests
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import average, kernels
@@ -77,10 +77,24 @@ def check_base(terms: _Matrices, labels: Sequence[str]) -> None:
 
 def are_equal(first: Checkpoint, second: Checkpoint) -> bool | None:
     """Whether a sample of the matrices that they share is equal, but for rounding. None if they share none."""
-    ours, theirs = ({i.name: i.tensor for i in c.weights().values() if _is_matrix(i.tensor)} for c in (first, second))
-    shared = {name: [own, theirs[name]] for name, own in ours.items() if name in theirs}
-    (likeness,) = _compare({name: pair for name, pair in shared.items() if pair[0].shape == pair[1].shape}, [(0, 1)])
+    (likeness,) = _compare(_shared_matrices(first, second), [(0, 1)])
     return not likeness.correlations if likeness.correlations or likeness.frozen else None
+
+
+def are_unrelated(first: Checkpoint, second: Checkpoint) -> bool:
+    """Whether the matrices that they share show different origins."""
+    try:
+        _check_matrices(_shared_matrices(first, second), [first.label, second.label])
+    except Error as error:
+        return not isinstance(error, BadFile)
+    return False
+
+
+def _shared_matrices(first: Checkpoint, second: Checkpoint) -> _Matrices:
+    ours, theirs = ({i.name: i.tensor for i in c.weights().values() if _is_matrix(i.tensor)} for c in (first, second))
+    return {
+        name: [own, theirs[name]] for name, own in ours.items() if name in theirs and own.shape == theirs[name].shape
+    }
 
 
 def misplaced(copies: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> tuple[str, str] | None:

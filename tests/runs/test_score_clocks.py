@@ -58,13 +58,78 @@ def test_epochs_that_count_alike(project, kind, start):
 
 
 @either
-@pytest.mark.parametrize(("names", "start"), [([1, 2, 3, 4, 5], 0), ([0, 1, 2, 3, 4], 1), ([2, 3, 4], 1)])
-def test_epochs_that_may_be_one_apart_are_refused(project, kind, names, start):
-    save(project, numbered("run/epoch_{}", names))
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_log_that_fits_only_one_epoch_on_is_read_so(project, kind, start):
+    save(project, numbered("run/epoch_{}", range(1 - start, 6 - start)))
     log(project, kind, "epoch", range(start, start + 5))
+    targets = project.build()
+    assert winner(project, targets) == 3
+    assert f"counts from {start}, and the checkpoints from {1 - start}" in targets["a"]["notices"][0]
+
+
+LONG = [0.91, 0.55, 0.12, 0.34, 0.78, 0.21, 0.66, 0.15, 0.83, 0.47, 0.29, 0.95, 0.18, 0.72, 0.6, 0.25, 0.8, 0.5]
+
+
+@either
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize(
+    ("names", "start", "rows", "alike"),
+    [
+        ([4, 5, 6], 0, 6, 5),  # the last three of a finished run, or the log is behind
+        ([2, 3, 4], 1, 5, 3),
+        ([2, 3, 4, 5, 6, 7], 0, 5, 2),
+        ([10, 11, 12], 0, 18, 12),  # from the middle of the run
+        ([10, 11, 12], 1, 18, 11),
+        ([5, 10, 15], 0, 18, 5),  # after every fifth epoch, if they count from 1
+        ([4, 9, 14], 1, 18, 4),
+    ],
+)
+def test_epochs_that_may_be_one_apart_are_refused(project, kind, names, start, rows, alike, stored):
+    save(project, numbered("run/epoch_{}", names), **({"epoch": names} if stored else {}))
+    log(project, kind, "epoch", range(start, start + rows), LONG[:rows])
     assert f"it counts from {start}" in project.failure()
     (line,) = suggestions(project.failure())
-    assert tiny.names(paste(project, line)["a"]) == [f"epoch_{start + 2}.safetensors"]
+    assert tiny.names(paste(project, line)["a"]) == [f"epoch_{alike}.safetensors"]
+
+
+@either
+@pytest.mark.parametrize(
+    ("names", "start", "best"),
+    [
+        ([0, 5, 9], 0, 5),  # they start with the log
+        ([1, 6, 10], 1, 6),
+        ([14, 15, 17], 0, 15),  # they end with it
+        ([15, 16, 18], 1, 16),
+        ([4, 9, 14], 0, 9),  # after every fifth epoch
+        ([5, 10, 15], 1, 10),
+        ([2, 7, 12], 0, 2),  # the best three
+        ([3, 8, 13], 1, 3),
+        ([3, 11], 0, 3),  # both readings pick it
+    ],
+)
+def test_epochs_count_alike_where_the_evidence_says_so_or_it_makes_no_difference(project, kind, names, start, best):
+    save(project, numbered("run/epoch_{}", names))
+    log(project, kind, "epoch", range(start, start + len(LONG)), LONG)
+    assert tiny.names(project.build()["a"]) == [f"epoch_{best}.safetensors"]
+
+
+@pytest.mark.parametrize("named", [0, 1])
+def test_a_trainer_that_saves_at_each_improvement(project, named):
+    save(project, numbered("run/epoch_{}", [epoch + named for epoch in (2, 4, 5)]))
+    log(project, "table", "epoch", range(9), [0.9, 0.95, 0.8, 0.85, 0.7, 0.6, 0.65, 0.61, 0.62])
+    assert "it counts from 0" in project.failure() if named else winner(project) == 3
+
+
+def test_stored_scores_show_that_a_log_counts_alike(project):
+    save(project, numbered("run/epoch_{}", [5, 6, 7]), loss=LONG[5:8])
+    log(project, "table", "epoch", range(len(LONG)), LONG)
+    assert winner(project) == 3
+
+
+def test_a_stored_epoch_may_be_the_next_to_start(project):
+    save(project, numbered("run/epoch_{}", range(1, 6)), epoch=range(2, 7))
+    log(project, "table", "epoch", range(1, 6))
+    assert winner(project) == 3
 
 
 @either
@@ -78,8 +143,8 @@ def test_a_name_and_a_stored_epoch_one_apart_settle_the_logs_clock(project, kind
 
 
 def test_a_doubt_about_stored_epochs_has_a_suggestion(project):
-    save(project, numbered("run/step-{}", STEPS), epoch=range(1, 6))
-    log(project, "table", "epoch", range(5))
+    save(project, numbered("run/step-{}", STEPS), epoch=range(2, 7))
+    log(project, "table", "epoch", range(6), [0.9, *SCORES])
     (line,) = suggestions(project.failure())
     assert winner(project, paste(project, line)) == 2
 
@@ -108,7 +173,7 @@ def test_a_range_of_steps_hides_no_evidence(project):
     save(project, numbered("run/epoch_{}", range(1, 6)))
     table(project, "epoch", range(5))
     declare(project, "{path: run, metrics: log.csv}", more=", steps: {max: 4}")
-    assert "it counts from 0" in project.failure()
+    assert winner(project) == 3
 
 
 @pytest.mark.parametrize("own", [True, False])

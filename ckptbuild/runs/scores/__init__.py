@@ -11,7 +11,7 @@ from ckptbuild.errors import BadFile, Error, listing, suggest
 from ckptbuild.progress import notice
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.save import Save
-from ckptbuild.runs.scores.join import decimals, join
+from ckptbuild.runs.scores.join import Rival, decimals, join
 from ckptbuild.runs.scores.logs import Log, Logs, around
 from ckptbuild.runs.source import Ambiguous
 from ckptbuild.storage import globs
@@ -24,6 +24,7 @@ class Scores(NamedTuple):
     origins: list[str]  # where they come from, for the user
     others: Sequence[float] = ()  # those logged for checkpoints that are not there
     remedy: str = ""  # if there are none
+    rivals: Sequence[Rival] = ()
 
 
 def measure(root: str, members: Sequence[Member], metric: str, run: Sequence[Member] = ()) -> Scores:
@@ -44,6 +45,7 @@ def measure(root: str, members: Sequence[Member], metric: str, run: Sequence[Mem
         list(dict.fromkeys(origin for part in parts for origin in part.origins)),
         [score for part in parts for score in part.others],
         parts[-1].remedy,
+        [rival for part in parts for rival in part.rivals],
     )
 
 
@@ -68,7 +70,9 @@ def _of_source(root: str, members: list[Member], metric: str) -> Scores:
     nearby = nearby_logs(members)
     found = _logged(members, nearby, metric, spellings, {} if lagging else own.values)
     if found and found.values:
-        return found if lagging else Scores(found.values | own.values, own.origins + found.origins, found.others)
+        return (
+            found if lagging else found._replace(values=found.values | own.values, origins=own.origins + found.origins)
+        )
     if lagging and own.values:
         notice(f"the trainer saved between evaluations, so a stored '{metric}' is that of the evaluation before it")
     known = [*members[-1].save.facts().metrics, *(name for logs in {*nearby.values()} for name in logs.names())]
@@ -171,22 +175,24 @@ def _logged(
     readers = _readers({member: series[places[member]] for member in members})
     joined: dict[Log, dict[Save, float | None]] = {}
     values: dict[Save, float | None] = {}
-    origins, others = list[str](), list[float]()
+    origins, others, rivals = list[str](), list[float](), list[Rival]()
     for log in sorted(readers, key=lambda log: sum(map(log.resumes, readers)))[::-1]:  # a resumed run's latest first
-        column, scores, more = join(readers[log], log)
+        column, scores, more, doubts = join(readers[log], log)
         fresh = {save: score for save, score in scores.items() if save not in values}
         if column == "file" or _agrees(log, fresh, stored, asked=bool(members[0].source.metrics)):
             joined, values = {log: scores} | joined, values | fresh
-            origins = [_origin(metric, log.name, f"{log.label} (by {column})")] * bool(fresh) + origins
-            others += more
+            doubts = doubts if fresh.keys().isdisjoint(stored) else []  # a stored score that agrees settles it
+            place = f"{log.label} (by {column}{', which may be one off' * bool(doubts)})"
+            origins = [_origin(metric, log.name, place)] * bool(fresh) + origins
+            others, rivals = others + more, rivals + doubts
     for first, second in combinations(joined, 2):
         if shared := {*readers[first]} & {*readers[second]}:
-            _refuse_rivals([member for member in members if member in shared], first, second, joined)
+            _refuse_conflict([member for member in members if member in shared], first, second, joined)
     remedy = f"no row of {listing(log.label for log in readers)} is at the step, epoch or name of one"
     remedy += "; add a column 'file' with the checkpoints' names"
     if not readers:
         remedy = f"{every[0].label} lies with other checkpoints; if it is this run's log, name it under 'metrics'"
-    return Scores({save: score for save, score in values.items() if score is not None}, origins, others, remedy)
+    return Scores({save: score for save, score in values.items() if score is not None}, origins, others, remedy, rivals)
 
 
 def _readers(offered: Mapping[Member, Sequence[Log]]) -> dict[Log, list[Member]]:
@@ -222,7 +228,7 @@ def _is_listed(member: Member, log: Log) -> bool:
     return any(log.path == path or log.path.endswith(os.sep + path) for path in (*member.source.metrics, *ends))
 
 
-def _refuse_rivals(
+def _refuse_conflict(
     members: Sequence[Member], first: Log, second: Log, joined: Mapping[Log, Mapping[Save, float | None]]
 ) -> None:
     """Two logs of one run agree or follow each other. Only the source can say that one overrules the other."""

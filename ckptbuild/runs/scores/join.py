@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -19,17 +19,32 @@ from ckptbuild.runs.source import Ambiguous
 _FILE_COLUMN = "add a column 'file' with the checkpoints' names"
 
 
-class Joined(NamedTuple):
+class Reading(NamedTuple):
+    """A way to find rows: a column, and each checkpoint's value in it."""
+
     column: str
     keys: Mapping[Save, Any]
+    shift: int = 0  # what may have to be added to each key
+    doubt: Ambiguous | None = None  # which says so
 
 
-def join(members: Sequence[Member], log: Log) -> tuple[str, dict[Save, float | None], list[float]]:
-    """The column that was used, the members' scores, and the scores of checkpoints that are not there."""
+class Rival(NamedTuple):
+    """The scores by another reading that fits as well."""
+
+    scores: Mapping[Save, float | None]
+    doubt: Ambiguous
+
+
+class Joined(NamedTuple):
+    column: str
+    scores: dict[Save, float | None]
+    others: list[float]  # of checkpoints that are not there
+    rivals: list[Rival]
+
+
+def join(members: Sequence[Member], log: Log) -> Joined:
     found = _by_file(members, log) or _by_trainer(members, log) or _by_evidence(members, log)
-    if found is None:
-        return "", {}, []
-    column, keys = found
+    column, keys, shift, doubt = found or Reading("", {})
     rows, owners = log.at(column), dict[Any, Save]()
     for save, key in keys.items():
         if key in rows and (other := owners.setdefault(key, save)).entry.path != save.entry.path:
@@ -43,7 +58,9 @@ def join(members: Sequence[Member], log: Log) -> tuple[str, dict[Save, float | N
             "log training and validation under different names, or keep one row for each",
         )
     scores = {save: rows[key]["score"] for save, key in keys.items() if key in rows and _is_whole(rows[key], log)}
-    return column, scores, [row["score"] for key, row in rows.items() if key not in owners and row["score"] is not None]
+    others = [row["score"] for key, row in rows.items() if key not in owners and row["score"] is not None]
+    rivals = [Rival({s: rows.get(key + shift, {}).get("score") for s, key in keys.items()}, doubt)] if doubt else []
+    return Joined(column, scores, others, rivals)
 
 
 def _is_whole(row: Mapping[str, Any], log: Log) -> bool:
@@ -62,13 +79,13 @@ def decimals(score: float) -> int:
     return len(f"{score:.6f}".rstrip("0").partition(".")[2])
 
 
-def _by_file(members: Sequence[Member], log: Log) -> Joined | None:
+def _by_file(members: Sequence[Member], log: Log) -> Reading | None:
     files = {re.sub(r"^(\./)+|/$", "", typed.replace("\\", "/")): typed for typed in log.at("file")}
     keys = {m.save: next((files[n] for n in _spellings(m) if n in files), None) for m in members if files}
     by_name = {name.rpartition("/")[2]: typed for name, typed in files.items()}
     if not any(keys.values()) and len(by_name) == len(files):  # the run may have been moved since
         keys = {m.save: typed for m in members if (typed := by_name.get(m.entry.name)) and not _exists(typed, m)}
-    return Joined("file", keys) if any(keys.values()) else None
+    return Reading("file", keys) if any(keys.values()) else None
 
 
 def _exists(typed: str, member: Member) -> bool:
@@ -86,97 +103,133 @@ def _spellings(member: Member) -> Iterator[str]:
     yield from ("/".join(parts[start:-1]) for start in range(len(parts) - 1))
 
 
-def _by_trainer(members: Sequence[Member], log: Log) -> Joined | None:
+def _by_trainer(members: Sequence[Member], log: Log) -> Reading | None:
     moments = {m.save: moment for m in members if (moment := m.save.trainer.moment(m, log))}
     if not moments:
         return None
-    joined = Joined(next(iter(moments.values()))[0], {save: at for save, (_, at) in moments.items()})
-    return None if _ends_early(log, joined) else joined
+    reading = Reading(next(iter(moments.values()))[0], {save: at for save, (_, at) in moments.items()})
+    return None if _ends_early(log, reading) else reading
 
 
-def _by_evidence(members: Sequence[Member], log: Log) -> Joined | None:
+def _by_evidence(members: Sequence[Member], log: Log) -> Reading | None:
     """Steps are joined with steps and epochs with epochs. A number with no label must fit just one of them."""
-    placed = [member for member in members if not member.aside]
-    if not placed:
+    if not (placed := [member for member in members if not member.aside]):
         return None
     run = placed[-1].run
     if run.clock == "told":
         columns = ("epoch", "step") if "epoch" in str(run.source.step).lower() else ("step", "epoch")
-        options = (Joined(column, {member.save: member.step for member in placed}) for column in columns)
+        options = (_reading(column, placed, lambda member: member.step) for column in columns)
         return next((option for option in options if _hits(log, option)), None)
-    steps = Joined(
-        "step", {m.save: m.step if run.clock == "step" and not m.aside else m.save.stored().step for m in members}
-    )
+    steps = _reading("step", members, lambda m: m.step if run.clock == "step" and not m.aside else m.save.stored().step)
     if len(set(steps.keys.values())) >= min(2, len(placed)) and _hits(log, steps) and not _ends_early(log, steps):
-        fitting, fact = [steps], _off_by_one(log, steps, epochs=False)
-    elif fitting := _without_steps(members, placed, log):
-        fact = _doubt(placed, log, fitting)
-    else:
+        return _aligned(placed[-1], log, steps, epochs=False)
+    if not (fitting := _without_steps(members, placed, log)):
         return None
-    if not fact:
-        return fitting[0]
-    keys, stored = fitting[0].keys, placed[-1].save.stored()
-    changes = order.step_regex(keys)
-    if not changes and keys[placed[-1].save] == stored.epoch and "epoch" in stored.keys:
+    if fact := _other_clock(placed[-1], log, fitting):
+        raise _refusal(placed[-1], log, fitting[0], fact)
+    return _aligned(placed[-1], log, fitting[0], epochs=True)
+
+
+def _reading(column: str, members: Sequence[Member], key: Callable[[Member], Any]) -> Reading:
+    return Reading(column, {member.save: value for member in members if (value := key(member)) is not None})
+
+
+def _refusal(newest: Member, log: Log, reading: Reading, fact: str) -> Ambiguous:
+    changes, stored = order.step_regex(reading.keys), newest.save.stored()
+    if not changes and reading.keys.get(newest.save) == stored.epoch and "epoch" in stored.keys:
         changes = [{"step": stored.keys["epoch"]}]
     remedy = f"list the scores in a table with a column 'file'{'; or if they count alike, say so' * bool(changes)}"
-    raise Ambiguous(f"{log.label}: {fact}", remedy, run.source, run.path, changes)
+    return Ambiguous(f"{log.label}: {fact}", remedy, newest.source, newest.run.path, changes)
 
 
-def _without_steps(members: Sequence[Member], placed: Sequence[Member], log: Log) -> list[Joined]:
+def _without_steps(members: Sequence[Member], placed: Sequence[Member], log: Log) -> list[Reading]:
     """The readings that fit the most rows. TensorBoard calls every clock a step."""
-    epochs = {member.save: _epoch(member, log) for member in members}
-    if any(epoch is not None for epoch in epochs.values()):
-        options = [Joined("epoch" if log.columns else "step", epochs)]
-    else:
-        numbers = {member.save: member.number for member in placed}
-        options = [] if placed[-1].run.clock else [Joined(clock, numbers) for clock in ("step", "epoch")]
-    most = max((_hits(log, option) for option in options), default=0)
+    column = "epoch" if log.columns else "step"
+    options = [_reading(column, members, lambda member: _epoch(member, log.ends(column)[0]))]
+    if not options[0].keys and not placed[-1].run.clock:
+        options = [_reading(clock, placed, lambda member: member.number) for clock in ("step", "epoch")]
+    most = max(_hits(log, option) for option in options)
     return [option for option in options if _hits(log, option) == most > 0]
 
 
-def _epoch(member: Member, log: Log) -> int | None:
+def _epoch(member: Member, first: float | None) -> int | None:
     """Where its name and its stored epoch are one apart, one counts from 0 and one from 1, and the log says which."""
+    if first in (0, 1) and (both := _both_epochs(member)):
+        return both[first == 1]
+    return member.save.stored().epoch if member.epoch is None else member.epoch
+
+
+def _both_epochs(member: Member) -> list[int]:
     named, stored = member.number if member.epoch is None else member.epoch, member.save.stored().epoch
-    if named is not None and stored is not None and abs(named - stored) == 1 and _start(log) in (0, 1):
-        return max(named, stored) if _start(log) else min(named, stored)
-    return stored if member.epoch is None else member.epoch
+    return sorted([named, stored]) if named is not None and stored is not None and abs(named - stored) == 1 else []
 
 
-def _start(log: Log) -> float | None:
-    return min(log.at("step"), default=None) if log.first_epoch is None else log.first_epoch
-
-
-def _doubt(members: Sequence[Member], log: Log, fitting: Sequence[Joined]) -> str:
-    newest, (column, keys) = members[-1], fitting[0]
-    if not newest.run.clock and newest.save.stored().counter == keys[newest.save] is not None:
+def _other_clock(newest: Member, log: Log, fitting: Sequence[Reading]) -> str:
+    """Why the checkpoints' numbers may count something else than the log does."""
+    column, keys, *_ = fitting[0]
+    if not newest.run.clock and newest.save.stored().counter == keys.get(newest.save) is not None:
         return f"it counts {column}s, and the number in {newest.entry} counts saves"
     if len(fitting) > 1 and any(log.at(column).get(key) != log.at(fitting[1].column).get(key) for key in keys.values()):
         return f"the number in {newest.entry} could be its step or its epoch"
-    own, end = {key for key in keys.values() if key is not None}, max(log.at(column))
+    own, end = set(keys.values()), max(log.at(column))
     dense = len(own) < 2 or any(key + 1 in own for key in own)  # as a count of saves is
     beyond = end >= max(2 * max(own) - 1, max(own) + 1) if dense else end >= 2 * max(own) + 2
     if beyond and (column == "step" or (dense and newest.epoch is None and newest.save.stored().epoch is None)):
         return f"it goes on to {column} {end}, so the {max(own)} of {newest.entry} may count something else"
-    return _off_by_one(log, fitting[0], epochs=True)
+    return ""
 
 
-def _off_by_one(log: Log, joined: Joined, *, epochs: bool) -> str:
-    """Whether the checkpoints end one after a log that counts from 0, or one before a log that counts from 1."""
-    own, logged = {key for key in joined.keys.values() if key is not None}, log.at(joined.column)
-    start, lead = _start(log) if joined.column == "epoch" else min(logged), max(logged) - max(own)
-    # A newest that the log does not reach yet is no evidence where an epoch 0 shows that they count alike.
-    late = start == 0 and 0 not in own and lead == -1
-    early = start == 1 and epochs and (lead > 0 if 0 in own else lead == 1 and max(own) - 1 in own)
-    return f"it counts from {start:g}, and the checkpoints may count from {int(late)}" if late or early else ""
+def _aligned(newest: Member, log: Log, reading: Reading, *, epochs: bool) -> Reading:
+    """A log that counts from 0 may have checkpoints that count from 1, and the other way round."""
+    first, last = log.ends(reading.column)
+    if first not in (0, int(epochs)):
+        return reading
+    chosen = epochs and _both_epochs(newest)  # then the other of the two is the rival
+    shift = (1 if first else -1) * (-1 if chosen else 1)
+    other = Reading(reading.column, {save: key + shift for save, key in reading.keys.items()})
+    lead = _hits(log, reading) - _hits(log, other)
+    vouched = not epochs or chosen or newest.save.trainer.first_epoch == first
+    if lead > 0 or (lead == 0 and (vouched or _counts_alike(log, reading, other))):
+        return reading
+    if len(shifted := set(other.keys.values())) == last - first + 1 > 2 and (min(shifted), max(shifted)) == (
+        first,
+        last,
+    ):
+        notice(f"{log.label} counts from {first}, and the checkpoints from {first - shift}")
+        return other
+    fact = f"it counts from {first}, and the checkpoints may count from {first - shift}"
+    return reading._replace(shift=shift, doubt=_refusal(newest, log, reading, fact))
 
 
-def _ends_early(log: Log, joined: Joined) -> bool:
+def _counts_alike(log: Log, reading: Reading, other: Reading) -> bool:
+    """Where both find as many rows: whether only the first explains which checkpoints there are."""
+    own, (first, last) = sorted(set(reading.keys.values())), log.ends(reading.column)
+    gap, *uneven = {b - a for a, b in pairwise(own)} or {1}
+    periodic = not uneven and gap > (1 if own[2:] else 4) and (own[0] + 1 - first) % gap == 0
+    if own[0] == first == 0 or own[-1] == last or periodic:
+        return True
+    kept = own[0] == first or (_are_best(log, reading) and not _are_best(log, other))
+    return kept and max(other.keys.values()) != last
+
+
+def _are_best(log: Log, reading: Reading) -> bool:
+    """Whether they are the best few, or the latest that each beat all before them, by a low score or by a high one."""
+    own = set(reading.keys.values())
+    for sign in (1, -1):
+        rows = sorted((sign * r["score"], key) for key, r in log.at(reading.column).items() if r["score"] is not None)
+        ranked = [key for _, key in rows]
+        records = list(dict.fromkeys(accumulate(ranked, min)))
+        if own in (set(ranked[: len(own)]), set(records[: len(own)])):
+            return True
+    return False
+
+
+def _ends_early(log: Log, reading: Reading) -> bool:
     """Whether what it calls steps are epochs: they stop far short of the checkpoints', and go up more finely."""
-    own, logged = {key for key in joined.keys.values() if key is not None}, log.at(joined.column)
+    own, logged = set(reading.keys.values()), log.at(reading.column)
     finer = any(key > min(own) and key not in own for key in logged) and (not log.columns or log.interval("step") == 1)
-    return joined.column == "step" and finer and 2 * max(logged) <= max(own)
+    return reading.column == "step" and finer and 2 * max(logged) <= max(own)
 
 
-def _hits(log: Log, joined: Joined) -> int:
-    return sum(key in log.at(joined.column) for key in joined.keys.values())
+def _hits(log: Log, reading: Reading) -> int:
+    return sum(key in log.at(reading.column) for key in reading.keys.values())

@@ -26,7 +26,8 @@ class Log:
         self.name = name  # of its column or tag
         self.rows = rows  # in the order of writing, each with a score and any of file, step and epoch
         self.columns = columns  # none for TensorBoard's
-        self.first_epoch: float | None = None  # of the whole table
+        self.losses: list[dict[str, Any]] = []  # the table's training rows, which may have more epochs
+        self._ends: dict[str, tuple[Any, Any]] = {}
         self._at: dict[str, dict[Any, dict[str, Any]]] = {}
 
     @cached_property
@@ -38,6 +39,12 @@ class Log:
         if column not in self._at:
             self._at[column] = {row[column]: row for row in self.rows if column in row}
         return self._at[column]
+
+    def ends(self, column: str) -> tuple[Any, Any]:
+        if column not in self._ends:
+            every = {row[column] for row in (*self.losses * (column == "epoch"), *self.rows) if column in row}
+            self._ends[column] = min(every, default=None), max(every, default=None)
+        return self._ends[column]
 
     def interval(self, column: str) -> float | None:
         return min((b - a for a, b in pairwise(sorted(self.at(column)))), default=None)
@@ -114,9 +121,7 @@ class Logs:
                 raise BadFile(table, f"'{metric}' could be either '{alike[0]}' or '{alike[1]}'", "give the exact name")
             if alike:
                 log = Log(table, alike[0], self._rows(table, alike[0]), columns)
-                if "epoch" in log.clocks:
-                    every = self._rows(table, "loss") if "loss" in columns else log.rows
-                    log.first_epoch = min(row["epoch"] for row in (*every, *log.rows) if "epoch" in row)
+                log.losses = self._rows(table, "loss") if "epoch" in log.clocks and "loss" in columns else []
                 yield log
         for folder, name, files in self.events.values():
             wholes = (outer + metric for outer in ("", *(name[: found.end()] for found in re.finditer("/", name))))

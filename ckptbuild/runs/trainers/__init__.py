@@ -40,11 +40,14 @@ def named(name: str) -> Trainer:
 
 
 def describe(checkpoint: "Checkpoint", entry: Entry) -> Facts:
+    from ckptbuild.runs import stored
+
     trainer = next(trainer for trainer in TRAINERS if trainer.recognise(checkpoint, entry))
     return trainer.describe(checkpoint, entry)._replace(
         format=checkpoint.format,
         suffix=checkpoint.suffix,
         weights=any(item.tensor.dtype.kind not in ("int", "bool") for item in checkpoint.weights().values()),
+        models=stored.models(checkpoint),
         trainer=trainer.name,
     )
 

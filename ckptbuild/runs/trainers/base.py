@@ -34,6 +34,7 @@ class Facts(NamedTuple):
     format: str = ""
     suffix: str = ""
     weights: bool = True  # whether it has any
+    models: Sequence[str] = ()  # for each state dict, a digest of its names and shapes
     trainer: str = ""
     step: int | None = None
     epoch: int | None = None
@@ -48,6 +49,7 @@ class Facts(NamedTuple):
 class Trainer:
     name = ""
     evidence = ""  # what shows that it wrote a checkpoint, for the user
+    first_epoch: int | None = None  # in its checkpoints
 
     def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
         return True

@@ -22,7 +22,7 @@ def _is_csv_logger(columns: Sequence[str]) -> bool:
 
 
 class Keras(Trainer):
-    name, evidence = "Keras", "its own file formats"
+    name, evidence, first_epoch = "Keras", "its own file formats", 1
 
     def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
         form = formats.named(checkpoint.format)
@@ -45,4 +45,4 @@ class Keras(Trainer):
         if not log.columns:  # TensorBoard's
             return ("step", epoch - 1) if log.name.startswith("epoch_") else None
         # A table of the user's own may have the logger's columns too, but then it starts at 1.
-        return ("epoch", epoch - 1) if _is_csv_logger(log.columns) and log.first_epoch != 1 else None
+        return ("epoch", epoch - 1) if _is_csv_logger(log.columns) and log.ends("epoch")[0] != 1 else None

@@ -24,7 +24,7 @@ _TIMED = re.compile(r"'every_n_train_steps': [1-9]|'train_time_interval': d")  #
 
 
 class Lightning(Trainer):
-    name, evidence = "Lightning", "a stored pytorch-lightning_version"
+    name, evidence, first_epoch = "Lightning", "a stored pytorch-lightning_version", 0
 
     def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
         return "pytorch-lightning_version" in checkpoint.values
