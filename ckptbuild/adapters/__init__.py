@@ -11,10 +11,10 @@ if TYPE_CHECKING:
 def is_adapter(checkpoint: "Checkpoint") -> bool:
     """Whether it is a PEFT folder, or the file of weights from one."""
     from ckptbuild.adapters.peft import FACTOR
-    from ckptbuild.formats.huggingface import side_files
+    from ckptbuild.formats import configs
 
     factors = (key for key in checkpoint.items if key.startswith("base_model.") and FACTOR.fullmatch(key))
-    return side_files.is_adapter(checkpoint) or any(factors)
+    return configs.is_adapter(checkpoint) or any(factors)
 
 
 def folded(

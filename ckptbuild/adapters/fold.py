@@ -11,7 +11,7 @@ from ckptbuild.adapters import vocabulary
 from ckptbuild.adapters.placement import NEW_HEAD, Change, Placement
 from ckptbuild.adapters.updates import Normalised, Origin, Updated, WithRows, surviving, unrounded
 from ckptbuild.errors import listing
-from ckptbuild.formats.huggingface.side_files import as_file
+from ckptbuild.formats.configs import as_file
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.dtypes import FLOAT64, DType
 from ckptbuild.tensors.sums import Formula, Sum

@@ -7,7 +7,7 @@ from ckptbuild import formats, progress
 from ckptbuild.adapters import is_adapter
 from ckptbuild.adapters.named_base import folders_named
 from ckptbuild.errors import BadFile, Error
-from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, parsed
+from ckptbuild.formats.configs import ADAPTER_CONFIG, parsed
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import origins
 from ckptbuild.tensors.checkpoint import Checkpoint

@@ -12,7 +12,7 @@ from itertools import permutations
 
 from ckptbuild.adapters import peft
 from ckptbuild.errors import Error, listing
-from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, as_file, is_adapter, parsed
+from ckptbuild.formats.configs import ADAPTER_CONFIG, as_file, is_adapter, parsed
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.sums import Formula, Sum
 from ckptbuild.tensors.tensor import Shape, Tensor

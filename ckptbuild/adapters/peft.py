@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import BadFile
-from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
+from ckptbuild.formats.configs import ADAPTER_CONFIG
 from ckptbuild.tensors.checkpoint import Checkpoint
 
 FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.*)\.lora_(?:embedding_)?(?P<side>[AB])(\.weight)?")

@@ -11,8 +11,8 @@ from ckptbuild.adapters import gaps, peft, vocabulary
 from ckptbuild.adapters.spellings import Places
 from ckptbuild.adapters.updates import Product
 from ckptbuild.errors import Error, listing
-from ckptbuild.formats.huggingface import configs
-from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, parsed
+from ckptbuild.formats import configs
+from ckptbuild.formats.configs import ADAPTER_CONFIG, parsed
 from ckptbuild.tensors import names, quantised
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.tensor import Shape, Tensor

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptbuild import progress
 from ckptbuild.errors import Error
-from ckptbuild.formats.huggingface.side_files import as_file, parsed
+from ckptbuild.formats.configs import as_file, parsed
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.tensor import Tensor

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptbuild import formats
 from ckptbuild.api.runs import Inspection
 from ckptbuild.api.scoring import is_score
 from ckptbuild.rules.base import listed
@@ -88,11 +89,10 @@ def open_checkpoint(path: str | os.PathLike[str], *, key: str | Sequence[str] | 
 def _array(tensor: Tensor, shape: tuple[int, ...]) -> "NDArray[Any]":
     import numpy as np
 
-    from ckptbuild.formats.tensorflow import opaque
     from ckptbuild.tensors.arrays import values
 
-    if isinstance(tensor, opaque.Opaque) and tensor.dtype == opaque.STRING:
-        return np.array(opaque.strings_of(tensor), object).reshape(shape)
+    if (strings := formats.strings_of(tensor)) is not None:
+        return np.array(strings, object).reshape(shape)
     whole = np.empty(tensor.count, values(bytearray(), tensor.dtype).dtype)
 
     def keep(index: int, start: int, data: memoryview) -> None:

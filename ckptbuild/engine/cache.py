@@ -10,10 +10,9 @@ import json
 import os
 import re
 import stat
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ckptbuild import progress
@@ -24,7 +23,7 @@ from ckptbuild.engine.target import Input
 from ckptbuild.engine.workspace import Workspace
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.storage import digests, durable, system, trees
-from ckptbuild.storage.entries import Entry, is_url, store_of
+from ckptbuild.storage.entries import Entry, is_url, store_of, upload_json
 from ckptbuild.storage.memo import Memo
 from ckptbuild.storage.sink import Sink
 from ckptbuild.storage.threads import Scratch, spread
@@ -49,11 +48,18 @@ class Cache:
     def _at(self, *names: str) -> Entry:
         return Entry(self.location) / "/".join((VERSION, *names))
 
-    def _result(self, key: str) -> dict[str, Any]:
-        stored = self._at("results", key).json()
-        result: dict[str, Any] = stored["result"]
-        if digests.of_value([key, result]) != stored["check"]:
+    def _note(self, kind: str, field: str, key: str) -> Any:
+        stored = self._at(kind, key).json()
+        if digests.of_value([key, stored[field]]) != stored["check"]:
             raise ValueError("it fails its check")
+        return stored[field]
+
+    def _keep_note(self, kind: str, field: str, key: str, value: object) -> None:
+        with _racing(entry := self._at(kind, key)):
+            upload_json(entry, {field: value, "check": digests.of_value([key, value])})
+
+    def _result(self, key: str) -> dict[str, Any]:
+        result: dict[str, Any] = self._note("results", "result", key)
         if not all(_DIGEST.fullmatch(digest) for digest in result["files"].values()):
             raise ValueError("it names a file outside the cache")
         check(result["record"])
@@ -117,16 +123,14 @@ class Cache:
     def keep_output(self, workspace: Workspace, record: Record) -> None:
         """Store a fresh output for `pull`, unless it is there. It may have been built without this cache."""
         path = workspace.entry(record["output"]).path
-        try:
+        with _optional():
             if not self._at("results", _key_of(record["digest"])).exists():
                 with staging(workspace, path) as staged:
                     if (sealed := seal(path)).digest == record["digest"]:
                         self.keep(None, record, sealed, staged)
-        except (Error, OSError) as error:
-            progress.notice(f"not stored in the cache ({error})", passing=True)
 
     def keep(self, key: str | None, record: Record, sealed: Sealed, staged: str, inputs: Sequence[Input] = ()) -> bool:
-        """Store an output, with notes written beside `staged`. A cache that cannot be written does not fail a build."""
+        """Store an output, and say whether that worked. The folder of `staged` shows the umask."""
         paths = {name: trees.path_of(sealed.path, name) for name in sealed.files}
         modes, umask = trees.modes(sealed.path), system.umask(os.path.dirname(staged))
         folders = [name for name, mode in modes.items() if stat.S_ISDIR(mode)]
@@ -137,49 +141,32 @@ class Cache:
         result = {"record": record, "files": sealed.files, "executable": [n for n in paths if modes[n] & 0o100]}
         result |= {"folders": folders, "links": sealed.links, "modes": dict(sorted(chosen.items()))}
         private = any(not mode & 0o044 for mode in chosen.values())
-        try:
+        with _optional():
             for name, digest in sealed.files.items():
                 stored = self._at("files", digest)
                 if stored.stamp is None or stored.stamp.size != os.path.getsize(paths[name]):
-                    self._upload(paths[name], stored, private)
+                    with _racing(stored):
+                        self.store.upload(paths[name], stored.path, private=private)
             results = dict.fromkeys(filter(None, [_key_of(sealed.digest), key]), result)
             if key and (remote := versions.remote(inputs)):  # as a result, so that it is pruned with the files
                 results[versions.key(remote)] = result | {"versions": versions.describe(remote)}
             for name, content in results.items():
-                with open(note := f"{staged}.result", "w", encoding="utf-8") as file:
-                    json.dump({"result": content, "check": digests.of_value([name, content])}, file)
-                self._upload(note, self._at("results", name))
+                self._keep_note("results", "result", name, content)
             if not is_url(self.location):
                 for kind, names in (("results", set(results)), ("files", set(sealed.files.values()))):
                     with suppress(OSError):  # they may be another user's
                         durable.remove_rivals(self._at(kind).path, names)
-        except (Error, OSError) as error:
-            progress.notice(f"not stored in the cache ({error})", passing=True)
-            return False
-        return True
+            return True
+        return False
 
     def scores(self, key: str) -> dict[str, float | None] | None:
         with suppress(*_DAMAGE):
-            stored = self._at("scores", key).json()
-            if digests.of_value([key, stored["scores"]]) == stored["check"]:
-                return dict(stored["scores"])
+            return dict(self._note("scores", "scores", key))
         return None
 
     def keep_scores(self, key: str, scores: dict[str, float | None]) -> None:
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                with open(note := os.path.join(folder, key), "w", encoding="utf-8") as file:
-                    json.dump({"scores": scores, "check": digests.of_value([key, scores])}, file)
-                self._upload(note, self._at("scores", key))
-        except (Error, OSError) as error:
-            progress.notice(f"not stored in the cache ({error})", passing=True)
-
-    def _upload(self, source: str, destination: Entry, private: bool = False) -> None:
-        try:
-            self.store.upload(source, destination.path, private=private)
-        except FileNotFoundError:  # a build that has stored the same removes its rivals' copies
-            if not destination.afresh().exists():
-                raise
+        with _optional():
+            self._keep_note("scores", "scores", key, scores)
 
     def prune(self, most: int) -> Pruned:
         """Remove the least recently used results until the rest fit in `most` bytes. Scores are small, and go last."""
@@ -209,6 +196,25 @@ class Cache:
                 self.store.remove(path)
                 removed, freed = removed + 1, freed + stamp.size
         return Pruned(removed, freed, size)
+
+
+@contextmanager
+def _optional() -> Iterator[None]:
+    """A cache that cannot be written does not fail a build."""
+    try:
+        yield
+    except (Error, OSError) as error:
+        progress.notice(f"not stored in the cache ({error})", passing=True)
+
+
+@contextmanager
+def _racing(entry: Entry) -> Iterator[None]:
+    """A build that has stored the same removes its rivals' unfinished copies."""
+    try:
+        yield
+    except FileNotFoundError:
+        if not entry.afresh().exists():
+            raise
 
 
 def _key_of(digest: str) -> str:

@@ -140,6 +140,8 @@ class Target(ABC):
     transient = False  # whether its output exists only while something needs it
     in_cache = True  # whether its output is put in the shared cache
     publish = ""  # the URL that its output is copied to
+    opened_first: tuple[str, ...] = ()  # the ends of the names of the files by which a loader knows a folder
+    indexes: tuple[str, ...] = ()  # those of the files that say where the weights are
     is_final = False  # whether it is never made again from other inputs
     scored: Collection[str] = ()  # the targets that it evaluates. It goes on without those that fail.
     accumulates = False  # whether it keeps a sum of its inputs, and so must see each before the trainer deletes it

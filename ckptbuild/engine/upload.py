@@ -4,9 +4,8 @@ A bucket cannot rename. So all that changes is first deleted, and the file that 
 return. A receipt beside the copy lists the digests of what ckptbuild put there, or was about to.
 """
 
-import json
 import os
-import tempfile
+from collections.abc import Iterable
 from typing import Any
 
 from ckptbuild import progress
@@ -18,14 +17,6 @@ from ckptbuild.storage import digests, durable, entries, trees
 from ckptbuild.storage.entries import Entry, store_of
 
 RECEIPT, VERSION = ".ckptbuild-receipt", 1
-_OPENED_FIRST = (
-    "config.json",
-    "model.json",
-    "weights_manifest.json",
-    "saved_model.pb",
-    "checkpoint",
-)  # by how a name ends
-_OPENED_EARLY = (".json", ".index", ".metadata")
 
 
 def upload(workspace: Workspace, target: Target, record: Record, *, overwrite: bool) -> Entry:
@@ -41,16 +32,16 @@ def upload(workspace: Workspace, target: Target, record: Record, *, overwrite: b
     unfinished = there.pop(durable.UNFINISHED, None)
     found = {name: _digest(file, receipt, name, wanted) for name, file in there.items()}
     ours = {name for name in there if found[name] in (wanted.get(name, ""), *receipt["digests"].get(name, ()))}
-    _check_foreign(place, local, there.keys() - ours, overwrite)
+    _check_foreign(target, place, local, there.keys() - ours, overwrite)
 
     changed = {name for name in local if found.get(name) != wanted[name]}
     going = ours - local.keys()
     if changed or going:
-        changed.add(max(local, key=_order))
+        changed.add(_in_order(target, local)[-1])
         known = {name: [found[name]] for name in ours}
         pending = {name: [*known.pop(name, ()), digest] for name, digest in wanted.items()} | known
-        _write(place.plus(RECEIPT), receipt | {"digests": pending, "whole": False})
-        _replace(place, local, there, changed, going)
+        entries.upload_json(place.plus(RECEIPT), receipt | {"digests": pending, "whole": False})
+        _replace(target, place, local, there, changed, going)
     if "" not in local and (changed or unfinished):
         store_of(place.path).remove((place / durable.UNFINISHED).path)
     entries.verify([output])
@@ -62,7 +53,7 @@ def upload(workspace: Workspace, target: Target, record: Record, *, overwrite: b
     versions = {name: [_version(there[name]), digest] for name, digest in wanted.items()}
     final = {"digests": {name: [digest] for name, digest in wanted.items()}, "versions": versions, "whole": True}
     if receipt != receipt | final:
-        _write(place.plus(RECEIPT), receipt | final)
+        entries.upload_json(place.plus(RECEIPT), receipt | final)
     return place
 
 
@@ -118,11 +109,11 @@ def _digest(file: Entry, receipt: dict[str, Any], name: str, wanted: dict[str, s
     return digests.of_file(file.open()) if name in wanted or name in receipt["digests"] else None
 
 
-def _check_foreign(place: Entry, local: dict[str, Entry], foreign: set[str], overwrite: bool) -> None:
+def _check_foreign(target: Target, place: Entry, local: dict[str, Entry], foreign: set[str], overwrite: bool) -> None:
     """Others' files may stay beside ours, unless a loader could take them for the weights."""
     if not local:
         raise Error("its output holds no file, so there is nothing to publish", "remove 'publish'")
-    suffix = os.path.splitext(max(local, key=lambda name: (not name.endswith(_OPENED_EARLY), _size(local[name]))))[1]
+    suffix = os.path.splitext(max(local, key=lambda name: (not name.endswith(target.indexes), _size(local[name]))))[1]
     if ("" in local and foreign - {""}) or ("" not in local and "" in foreign):
         raise Error(place, "only one of it and the output is a folder", "change 'publish'")
     rivals = sorted(name for name in foreign if name in local or (suffix and name.endswith(suffix) and "/" not in name))
@@ -134,24 +125,29 @@ def _check_foreign(place: Entry, local: dict[str, Entry], foreign: set[str], ove
 
 
 def _replace(
-    place: Entry, local: dict[str, Entry], there: dict[str, Entry], changed: set[str], going: set[str]
+    target: Target, place: Entry, local: dict[str, Entry], there: dict[str, Entry], changed: set[str], going: set[str]
 ) -> None:
     store, job = store_of(place.path), progress.current()
     if "" in going:  # a file, where a folder is to be
         store.remove(place.path)
     if "" not in local:
-        _write(place / durable.UNFINISHED, "ckptbuild has not finished copying this folder.")
-    for name in sorted((going | changed) & there.keys() - {""}, key=_order, reverse=True):
+        entries.upload_json(place / durable.UNFINISHED, "ckptbuild has not finished copying this folder.")
+    for name in reversed(_in_order(target, (going | changed) & there.keys() - {""})):
         store.remove(there[name].path)
     job.total += sum(_size(local[name]) for name in changed)
-    for name in sorted(changed, key=_order):
+    for name in _in_order(target, changed):
         store.upload(local[name].path, (place / name if name else place).path)
         job.advance(_size(local[name]))
 
 
-def _order(name: str) -> tuple[bool, bool, bool, int, bool, str]:
-    first = name.endswith(_OPENED_FIRST)
-    return first, name.endswith(_OPENED_EARLY), name in _OPENED_FIRST, -name.count("/"), "adapter" in name, name
+def _in_order(target: Target, names: Iterable[str]) -> list[str]:
+    """The later a loader opens a file, the sooner it is sent."""
+
+    def rank(name: str) -> tuple[bool, bool, bool, int, bool, str]:
+        first, exact = target.opened_first, os.path.basename(name) in target.opened_first
+        return name.endswith(first), name.endswith(target.indexes), name in first, -name.count("/"), exact, name
+
+    return sorted(names, key=rank)
 
 
 def _size(file: Entry) -> int:
@@ -160,10 +156,3 @@ def _size(file: Entry) -> int:
 
 def _version(file: Entry) -> str:
     return str(file.stamp and file.stamp.identity)
-
-
-def _write(entry: Entry, value: object) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        with open(path := os.path.join(folder, "note"), "w", encoding="utf-8") as file:
-            json.dump(value, file, indent=1, sort_keys=True)
-        store_of(entry.path).upload(path, entry.path)

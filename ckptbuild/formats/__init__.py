@@ -6,14 +6,14 @@ A module imports NumPy or another slow library only once it has work to do.
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, cast
 
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, Error, Unfinished
-from ckptbuild.formats.description import HEAD, Completing, Format, Weights
+from ckptbuild.formats.description import HEAD, Completing, Component, Composite, Format, Weights
 from ckptbuild.formats.registry import FORMATS as FORMATS
 from ckptbuild.options import Options
 from ckptbuild.storage.durable import UNFINISHED
@@ -22,6 +22,7 @@ from ckptbuild.storage.entries import Entry
 if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint, Need
     from ckptbuild.tensors.layout import Layout
+    from ckptbuild.tensors.tensor import Tensor
 
 # What a parser raises on bytes that are not as its format says.
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, EOFError, struct.error)
@@ -47,6 +48,22 @@ def asked_by(output: str, *, from_file: bool = False) -> Format | None:
 def average_suffixes() -> list[str]:
     """Those that the default output of an average may have."""
     return ["", *(suffix for one in FORMATS if not one.converter for suffix in (*one.suffixes[:1], *one.own_suffixes))]
+
+
+def components(checkpoint: "Checkpoint") -> Sequence[Component]:
+    """The checkpoints that it consists of. Most have none."""
+    return checkpoint.native if checkpoint.native and checkpoint.format and named(checkpoint.format).composite else []
+
+
+def composite(checkpoint: "Checkpoint") -> Composite | None:
+    return cast(Composite, named(checkpoint.format).code) if components(checkpoint) else None
+
+
+def strings_of(tensor: "Tensor") -> list[bytes] | None:
+    """The elements of a tensor of strings, whose bytes are as its format stores them."""
+    from ckptbuild.formats.tensorflow import opaque
+
+    return opaque.strings_of(tensor) if isinstance(tensor, opaque.Opaque) and tensor.dtype == opaque.STRING else None
 
 
 def variable_names(meta: Entry, which: str) -> list[str]:

@@ -107,6 +107,26 @@ class Completing(Protocol):
         """The further items, files and notices. The keys of those items begin with a slash."""
 
 
+class Component(NamedTuple):
+    place: str  # its path in the folder
+    name: str  # what `key` calls it
+    checkpoint: "Checkpoint"
+    is_folder: bool
+
+    def key(self, inner: str) -> str:
+        return f"{self.place}/{inner}"
+
+
+class Composite(Protocol):
+    """The module of a format whose checkpoints consist of others. Their `native` is a list of `Component`s."""
+
+    def is_tree(self, checkpoint: "Checkpoint") -> bool:
+        """Whether its export to a folder has a place for each component."""
+
+    def export(self, checkpoint: "Checkpoint", items: "Mapping[str, Item]", options: Flattening) -> "Layout":
+        """That export. `items` are the chosen weights, under their own keys."""
+
+
 class Converter(NamedTuple):
     """A script in `frameworks/` that writes a format with the framework itself."""
 
@@ -132,7 +152,10 @@ class Format(NamedTuple):
     lacks: tuple[str, ...] = ()  # the values of `dtype` that it cannot store
     as_folder: str = ""  # the format that an export takes where its output is a folder
     holds_files: bool = False  # whether side files and further components go into an export
-    separate_files: bool = False  # whether its files can be written on different hosts
+    shards: tuple[str, ...] = ()  # the ends of the names of those of its files that different hosts can write
+    opened_first: tuple[str, ...] = ()  # the ends of the names of the files by which a loader knows its folder
+    indexes: tuple[str, ...] = ()  # those of the files that say where the weights are
+    composite: bool = False  # whether its module is `Composite`
     structured: bool = False  # whether its module is `Structured`
     object_graph: bool = False  # whether its keys are paths among the objects that were saved
     trainer: str = ""  # the name of the only trainer that writes it

@@ -8,14 +8,14 @@ A run looks just the same, so only a pipeline is recognised. The caller says whe
 
 import posixpath
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptbuild import formats, limits, progress
 from ckptbuild.errors import BadFile, Unfinished, listing
-from ckptbuild.formats import flat, huggingface, resuming
-from ckptbuild.formats.description import Weights
+from ckptbuild.formats import configs, flat, huggingface, resuming
+from ckptbuild.formats.description import Component, Flattening, Weights
 from ckptbuild.formats.huggingface import side_files
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
@@ -32,16 +32,6 @@ _SUFFIXES = (
     *(suffix for one in formats.FORMATS if not one.converter for suffix in (*one.suffixes, *one.own_suffixes)),
 )
 _DEPTH = 4
-
-
-class Component(NamedTuple):
-    place: str  # its path in the folder
-    name: str  # what `key` calls it
-    checkpoint: Checkpoint
-    is_folder: bool
-
-    def key(self, inner: str) -> str:
-        return f"{self.place}/{inner}"
 
 
 def recognise(entry: Entry, head: bytes) -> bool:
@@ -163,7 +153,7 @@ def _check_begun(entry: Entry, *, in_pipeline: bool) -> None:
         raise BadFile(entry, f"its weights are only in {converted[0]}", "use the pipeline that it was converted from")
     if "config.json" in inside and set(inside) <= {"config.json", "generation_config.json"}:
         config = (entry / "config.json").json()
-        if isinstance(config, dict) and (side_files.is_diffusers(config) or "architectures" in config):
+        if isinstance(config, dict) and (configs.is_diffusers(config) or "architectures" in config):
             raise Unfinished(entry, "it has a config but no weights", "copy it again, or leave it out")
 
 
@@ -224,9 +214,9 @@ def _plain(value: Any) -> str | None:
 
 
 def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
-    kinds = (formats.named(component.checkpoint.format) for component in components(checkpoint))
+    kinds = (formats.named(component.checkpoint.format) for component in formats.components(checkpoint))
     result = resuming.rest(checkpoint, entry, need, required=all(k.weights_only or k.holds_files for k in kinds))
-    for component in components(checkpoint):
+    for component in formats.components(checkpoint):
         if component.checkpoint.rest:
             own = component.checkpoint.rest(need._replace(optimizer=""))
             items = flat.carried({component.place + key: item.tensor for key, item in own.items.items()})
@@ -263,25 +253,19 @@ def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     return _with_side_files(checkpoint, result)
 
 
-def components(checkpoint: Checkpoint) -> Sequence[Component]:
-    """A checkpoint of any other format has none."""
-    return checkpoint.native if checkpoint.format == "parts" else []
-
-
 def is_tree(checkpoint: Checkpoint) -> bool:
-    """Whether its export to a folder has a place for each component."""
-    models = sum(bool(component.checkpoint.weights()) for component in components(checkpoint))
+    models = sum(bool(component.checkpoint.weights()) for component in formats.components(checkpoint))
     return models > (0 if _PIPELINE in checkpoint.files else 1)
 
 
-def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Options, *, keyed: bool) -> Layout:
+def export(checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattening) -> Layout:
     """A folder of safetensors files: the same tree, or the model folder of the one component that is chosen."""
     chosen = {
         index: own
         for index, component in enumerate(checkpoint.native)
         if (own := {key: items[key] for key in map(component.key, component.checkpoint.items) if key in items})
     }
-    if len(chosen) == 1 and (keyed or not is_tree(checkpoint)):
+    if len(chosen) == 1 and (options.key or not is_tree(checkpoint)):
         component = checkpoint.native[min(chosen)]
         shared = {} if _PIPELINE in checkpoint.files else _side_files(checkpoint)
         files = {name: file for name, file in shared.items() if not name.endswith(_SUFFIXES)}

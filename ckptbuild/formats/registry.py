@@ -64,6 +64,9 @@ class GgufOptions(InChild):
 
 SUGGESTED = ("safetensors", "torch")  # for an export of the weights alone, the first that can hold them
 
+# Suffixes that suggest a format whose files no average is.
+UNWRITTEN = (".pb", ".weights.json")
+
 FORMATS = [
     Format(
         "torch",
@@ -81,14 +84,25 @@ FORMATS = [
         weights_only=True,
         about="a file; for an `output` without that suffix, a Hugging Face folder with its side files",
     ),
-    Format("parts", "parts", completing=True),
-    Format("huggingface", "huggingface", holds_files=True, separate_files=True, structured=True, completing=True),
+    Format("parts", "parts", completing=True, composite=True),
+    Format(
+        "huggingface",
+        "huggingface",
+        holds_files=True,
+        shards=(".safetensors", ".bin"),
+        opened_first=("config.json", "adapter_config.json"),
+        indexes=(".json",),
+        structured=True,
+        completing=True,
+    ),
     Format("deepspeed", "deepspeed", averaged_as="safetensors"),
     Format("dtensor", "dtensor", averaged_as="safetensors"),
     Format(
         "tf_checkpoint",
         "tensorflow",
         export=(Flattening, BundleOptions),
+        opened_first=("checkpoint",),
+        indexes=(".index",),
         structured=True,
         object_graph=True,
         about="a folder; a TF2 input keeps its keys and a pruned object graph",
@@ -97,6 +111,7 @@ FORMATS = [
         "saved_model",
         "savedmodel",
         export=(SavedModelOptions,),
+        opened_first=("saved_model.pb",),
         object_graph=True,
         about="a SavedModel, from your model's code or a `.keras` file",
         converter=Converter(
@@ -128,6 +143,7 @@ FORMATS = [
         "tfjs",
         "tfjs",
         export=(Flattening, TfjsOptions),
+        opened_first=("weights_manifest.json",),
         averaged_as="safetensors",
         lacks=("float64", "float16", "bfloat16"),
         about="a folder with `weights_manifest.json` and shards",
@@ -135,6 +151,7 @@ FORMATS = [
     Format(
         "tfjs_model",
         export=(TfjsOptions, InChild),
+        opened_first=("model.json",),
         about="a TF.js graph model, from a SavedModel",
         converter=Converter("tfjs_model", "saved_model", "SavedModel", ("tensorflow", "tensorflowjs")),
     ),
@@ -161,7 +178,7 @@ FORMATS = [
     ),
     Format("keras", "keras", own_suffixes=(".weights.h5", ".h5", ".keras"), trainer="Keras"),
     Format("orbax", "orbax", nested=True, completing=True),
-    Format("torch_distributed", "distributed", nested=True, completing=True),
+    Format("torch_distributed", "distributed", nested=True, completing=True, indexes=(".metadata",)),
     Format("stable-baselines3", "ckptbuild.formats.archive.baselines", own_suffixes=(".zip",), completing=True),
     Format("nemo", "ckptbuild.formats.archive.nemo", own_suffixes=(".nemo",), completing=True),
     Format("running_sum", "running_sum", averaged_as="safetensors"),

@@ -10,7 +10,7 @@ from functools import partial
 
 from ckptbuild import formats
 from ckptbuild.errors import Error
-from ckptbuild.formats import flat
+from ckptbuild.formats import configs, flat
 from ckptbuild.formats.huggingface import side_files
 from ckptbuild.formats.inner import Inner
 from ckptbuild.options import Options
@@ -57,7 +57,7 @@ def rest(checkpoint: Checkpoint, model: Entry, need: Need, *, required: bool = F
     items: dict[str, Item] = flat.carried(files)
     for one in inner:
         items |= one.items() | flat.carried({f"{one.place}/{n}": file for n, file in one.checkpoint.files.items()})
-    items |= flat.carried({"": side_files.as_file([place, *(one.checkpoint.structure for one in inner)])})
+    items |= flat.carried({"": configs.as_file([place, *(one.checkpoint.structure for one in inner)])})
     return Checkpoint(model.label, "", items, around=partial(_around, place, inner, files))
 
 

@@ -8,6 +8,7 @@ from ckptbuild import environment, formats, limits
 from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
 from ckptbuild.formats.description import Format
+from ckptbuild.formats.registry import UNWRITTEN
 from ckptbuild.options import BadOption
 from ckptbuild.rules import bases
 from ckptbuild.rules.needs import needs_of
@@ -19,8 +20,6 @@ from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
     from ckptbuild.rules.actions.averaging import Averaging
-
-_FOREIGN = (".pb", ".weights.json")
 
 
 class Average(Streaming):
@@ -57,7 +56,7 @@ class Average(Streaming):
             raise Error(
                 f"an average is no {suffix} file", f"change 'output', and export it with 'format: {asked.name}'"
             )
-        if output.path.endswith(_FOREIGN) and not output.path.endswith(own.own_suffixes):
+        if output.path.endswith(UNWRITTEN) and not output.path.endswith(own.own_suffixes):
             raise Error(f"ckptbuild writes no {suffix} files", "change 'output'")
         return output, formats.asked_by(output.path, from_file=bool(facts.suffix) or own.nested) or formats.average_of(
             own

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 from ckptbuild import environment
 from ckptbuild.engine.lock import Record
 from ckptbuild.engine.target import Build, Context, Target
+from ckptbuild.formats import FORMATS
 from ckptbuild.options import BadOption
 from ckptbuild.rules import candidates
 from ckptbuild.rules.options import TargetOptions, kinds
@@ -39,6 +40,9 @@ class Rule(Target):
     kind: ClassVar[str]
     version: ClassVar[int] = 1
     options: TargetOptions
+    # Of every format, since a command may write any.
+    opened_first = tuple(end for form in FORMATS for end in form.opened_first)
+    indexes = tuple(end for form in FORMATS for end in form.indexes)
 
     def __init__(self, declaration: Declaration) -> None:
         self.name, self.root, given, self.recipe, self.variables, self.names = declaration

@@ -78,6 +78,16 @@ def verify(entries: Iterable["Entry"]) -> None:
             raise InputChanged(entry.label)
 
 
+def upload_json(entry: "Entry", value: object) -> None:
+    """Put a small file in any store, where it appears whole or not at all."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := os.path.join(folder, "note"), "w", encoding="utf-8") as file:
+            json.dump(value, file)
+        store_of(entry.path).upload(path, entry.path)
+
+
 class Entry:
     """A file, a folder or nothing, at an absolute path or a URL. It prints as messages should name it."""
 

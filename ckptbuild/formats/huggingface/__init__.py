@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from ckptbuild import formats
 from ckptbuild.errors import BadFile, Unfinished, listing
+from ckptbuild.formats.configs import as_file, is_adapter, is_diffusers, parsed, with_dtype
 from ckptbuild.formats.description import Flattening, Sharding, Weights
 from ckptbuild.formats.huggingface import side_files
-from ckptbuild.formats.huggingface.side_files import as_file, is_adapter, is_diffusers, parsed, with_dtype
 from ckptbuild.options import Options
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ckptbuild.formats import huggingface
+from ckptbuild.formats import configs, huggingface
 from ckptbuild.formats.huggingface import side_files
 from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors import names
@@ -12,7 +12,7 @@ from ckptbuild.tensors.checkpoint import Checkpoint
 def has_config(folder: Entry) -> bool:
     """A trainer's own settings may go by the same name."""
     config = (folder / "config.json").json() if (folder / "config.json").is_file() else None
-    return isinstance(config, dict) and ("model_type" in config or side_files.is_diffusers(config))
+    return isinstance(config, dict) and ("model_type" in config or configs.is_diffusers(config))
 
 
 def as_model(checkpoint: Checkpoint, folder: Entry, beside: list[str]) -> Checkpoint:

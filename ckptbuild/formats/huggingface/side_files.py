@@ -4,23 +4,19 @@ That is all in its folder but hidden files, logs, the trainer's state, other che
 own files. What is only looked at is looked at afresh, so that a build does not depend on it.
 """
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from ckptbuild import formats, limits, progress
 from ckptbuild.engine.lock import Lock
 from ckptbuild.errors import BadFile, UsageError, listing
 from ckptbuild.storage.entries import Entry, is_url
 from ckptbuild.tensors.checkpoint import Checkpoint
-from ckptbuild.tensors.dtypes import UINT8
 from ckptbuild.tensors.layout import Finding
 from ckptbuild.tensors.sources import Stored
-from ckptbuild.tensors.tensor import Constant, Tensor
+from ckptbuild.tensors.tensor import Tensor
 
-ADAPTER_CONFIG = "adapter_config.json"
 STAGE = re.compile(r"\d+_[A-Z]\w+")  # of a sentence-transformers model
 # Weights for another runtime. They would still be the newest input's.
 CONVERTED = re.compile(
@@ -148,47 +144,3 @@ def report(checkpoint: Checkpoint) -> Finding:
     for text in checkpoint.notices:
         progress.notice(text)
     return Finding("carried", lambda: sorted(checkpoint.files))
-
-
-def is_adapter(checkpoint: Checkpoint) -> bool:
-    """A whole model may have an adapter's config beside it, and an adapter its base model's."""
-    return ADAPTER_CONFIG in checkpoint.files and (
-        "config.json" not in checkpoint.files or all(key.startswith("base_model.") for key in checkpoint.items)
-    )
-
-
-def is_diffusers(config: Mapping[str, Any]) -> bool:
-    return "_diffusers_version" in config or ("_class_name" in config and "model_type" not in config)
-
-
-def as_file(value: Any) -> Tensor:
-    text = (json.dumps(value, indent=2) + "\n").encode()
-    return Constant(UINT8, (len(text),), text)
-
-
-def parsed(files: Mapping[str, Tensor], name: str) -> dict[str, Any]:
-    """A side file that holds a JSON object; empty if there is no such file."""
-    file = files.get(name)
-    try:
-        return dict(json.loads(file.load())) if file else {}
-    except (ValueError, TypeError) as error:
-        place = file.file.label if isinstance(file, Stored) else name
-        raise BadFile(place, f"not a JSON object ({error})", "mend it or restore it from a copy") from error
-
-
-def with_dtype(files: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
-    """The files, with the config saying which type the weights now have."""
-    if not dtype or "config.json" not in files:
-        return dict(files)
-
-    def update(config: dict[str, Any]) -> dict[str, Any]:
-        inner = {
-            key: update(value) for key, value in config.items() if isinstance(value, dict) and "model_type" in value
-        }
-        return config | inner | {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
-
-    config = parsed(files, "config.json")
-    if is_diffusers(config):  # it passes every key to the model's constructor
-        return dict(files)
-    stated = {} if config.get("dtype") or config.get("torch_dtype") else {"dtype": dtype}
-    return {**files, "config.json": as_file(update(config) | stated)}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckptbuild.formats import npy
+from ckptbuild.formats import configs, npy
 from ckptbuild.formats.huggingface import side_files
 from ckptbuild.formats.orbax.arrays import STEP, TREE, Path, is_array, path_of
 from ckptbuild.tensors.checkpoint import Checkpoint
@@ -54,9 +54,9 @@ def _nodes(paths: Iterable[Path]) -> set[Path]:
 
 def _without_item(files: dict[str, Tensor], place: str) -> dict[str, Tensor]:
     files = {name: file for name, file in files.items() if not name.startswith(place)}
-    if isinstance(handlers := (step := side_files.parsed(files, STEP)).get("item_handlers"), dict):
+    if isinstance(handlers := (step := configs.parsed(files, STEP)).get("item_handlers"), dict):
         handlers.pop(place.removesuffix("/"), None)
-        files[STEP] = side_files.as_file(step)
+        files[STEP] = configs.as_file(step)
     return files
 
 

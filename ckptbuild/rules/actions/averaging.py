@@ -8,10 +8,9 @@ from ckptbuild import formats
 from ckptbuild.adapters import join, vocabulary
 from ckptbuild.adapters.updates import unrounded
 from ckptbuild.errors import Error
-from ckptbuild.formats import parts
+from ckptbuild.formats import configs
+from ckptbuild.formats.configs import ADAPTER_CONFIG
 from ckptbuild.formats.description import Flattening
-from ckptbuild.formats.huggingface import configs
-from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG
 from ckptbuild.methods import Method
 from ckptbuild.rules.actions import optimizers, tailoring
 from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_keys, with_units
@@ -76,7 +75,7 @@ class Averaging(Work):
         if not allow:
             configs.refuse_other_bases(inputs)
         configs.notice_differences(inputs)
-        for part in parts.components(inputs[-1]):
+        for part in formats.components(inputs[-1]):
             if not self.one_run and join.is_factored(part.checkpoint):
                 raise Error(
                     inputs[-1].label,

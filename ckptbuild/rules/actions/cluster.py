@@ -38,8 +38,8 @@ def write(
     address: str, work: Work, inputs: Sequence[Entry], checkpoints: Sequence[Checkpoint], staged: str
 ) -> dict[str, Any]:
     """A task for each shard, where the files of the format do not depend on each other. Otherwise one for all."""
-    files = work.lay_out(checkpoints) if work.format.separate_files else []
-    shards = [file for file in files if isinstance(file, FileLayout) and file.name.endswith((".safetensors", ".bin"))]
+    files = work.lay_out(checkpoints) if work.format.shards else []
+    shards = [file for file in files if isinstance(file, FileLayout) and file.name.endswith(work.format.shards)]
     tasks = [partial(_write_shard, *packed, staged) for shard in shards if (packed := packing.pack(shard))]
     if not tasks or len(tasks) < len(shards):
         return _delegate(address, work, inputs, checkpoints, staged)

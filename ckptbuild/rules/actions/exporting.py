@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from ckptbuild import formats, progress
 from ckptbuild.adapters import vocabulary
 from ckptbuild.errors import Error, listing
-from ckptbuild.formats import ema, parts
+from ckptbuild.formats import configs, ema
 from ckptbuild.formats.description import Flattening, Format
-from ckptbuild.formats.huggingface import configs
 from ckptbuild.rules.actions.work import Work
 from ckptbuild.rules.options import StreamingOptions
 from ckptbuild.tensors import bases, names, pipeline, placeholders, quantised
@@ -36,7 +35,8 @@ class Exporting(Work):
 
     def _keys(self, checkpoint: Checkpoint, keys: Sequence[str]) -> Sequence[str]:
         """A folder has room for every part of a checkpoint, so there none need be chosen."""
-        return keys or (names.groups(checkpoint) if self.format.holds_files and parts.is_tree(checkpoint) else [])
+        composite = self.format.holds_files and formats.composite(checkpoint)
+        return keys or (names.groups(checkpoint) if composite and composite.is_tree(checkpoint) else [])
 
     def _offered(self, checkpoint: Checkpoint, keys: Sequence[str]) -> dict[str, Item]:
         """The items that patterns choose from, under their own keys."""
@@ -141,8 +141,8 @@ class Exporting(Work):
         beside = [key for key in names.beside_the_model(checkpoint) if key not in self._keys(checkpoint, [])]
         if beside and not self.keys[0]:
             progress.notice(f"not part of the model, so left out: {listing(beside)}; 'key' can name them")
-        if self.format.holds_files and parts.components(checkpoint):
-            return parts.export(checkpoint, items, options.replaced(key=self.keys[0]), keyed=bool(self.keys[0]))
+        if self.format.holds_files and (composite := formats.composite(checkpoint)):
+            return composite.export(checkpoint, items, options.replaced(key=self.keys[0]))
         structure = self.format.structure
         structured = structure and structure.export(checkpoint, items, options.replaced(key=keys))
         return structured or flat(checkpoint, items, self.format, options)

@@ -45,7 +45,7 @@ class Work(ABC):
     def check_match(self, match: "Match", base: Checkpoint, inputs: Sequence[Checkpoint]) -> None:
         """Refuse inputs that were not tuned from the base, and tell of their settings that the output lacks."""
         from ckptbuild.adapters import vocabulary
-        from ckptbuild.formats.huggingface import configs
+        from ckptbuild.formats import configs
         from ckptbuild.tensors import origins
 
         if self.options.given.get("unrelated") != "allow":

@@ -1,18 +1,65 @@
-"""What the configs of checkpoints say of their weights, and whether they agree."""
+"""What the configs beside a checkpoint's weights say of them, in any format, and whether they agree."""
 
+import json
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptbuild import progress
 from ckptbuild.errors import BadFile, Error, listing
-from ckptbuild.formats.huggingface.side_files import ADAPTER_CONFIG, parsed
 from ckptbuild.tensors.checkpoint import Checkpoint
+from ckptbuild.tensors.dtypes import UINT8
+from ckptbuild.tensors.sources import Stored
+from ckptbuild.tensors.tensor import Constant, Tensor
 
-_MODEL_CONFIG = "config.json"
+_MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _INCIDENTAL = re.compile(r".*(_version|_path|_commit_hash)")
 _SETS = ("target_modules", "target_parameters", "exclude_modules")  # which PEFT writes in any order
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    """A whole model may have an adapter's config beside it, and an adapter its base model's."""
+    return ADAPTER_CONFIG in checkpoint.files and (
+        _MODEL_CONFIG not in checkpoint.files or all(key.startswith("base_model.") for key in checkpoint.items)
+    )
+
+
+def is_diffusers(config: Mapping[str, Any]) -> bool:
+    return "_diffusers_version" in config or ("_class_name" in config and "model_type" not in config)
+
+
+def as_file(value: Any) -> Tensor:
+    text = (json.dumps(value, indent=2) + "\n").encode()
+    return Constant(UINT8, (len(text),), text)
+
+
+def parsed(files: Mapping[str, Tensor], name: str) -> dict[str, Any]:
+    """A side file that holds a JSON object; empty if there is no such file."""
+    file = files.get(name)
+    try:
+        return dict(json.loads(file.load())) if file else {}
+    except (ValueError, TypeError) as error:
+        place = file.file.label if isinstance(file, Stored) else name
+        raise BadFile(place, f"not a JSON object ({error})", "mend it or restore it from a copy") from error
+
+
+def with_dtype(files: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:
+    """The files, with the config saying which type the weights now have."""
+    if not dtype or _MODEL_CONFIG not in files:
+        return dict(files)
+
+    def update(config: dict[str, Any]) -> dict[str, Any]:
+        inner = {
+            key: update(value) for key, value in config.items() if isinstance(value, dict) and "model_type" in value
+        }
+        return config | inner | {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
+
+    config = parsed(files, _MODEL_CONFIG)
+    if is_diffusers(config):  # it passes every key to the model's constructor
+        return dict(files)
+    stated = {} if config.get("dtype") or config.get("torch_dtype") else {"dtype": dtype}
+    return {**files, _MODEL_CONFIG: as_file(update(config) | stated)}
 
 
 def _read(checkpoint: Checkpoint, name: str) -> dict[str, dict[str, Any]]:
