@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from ckptbuild import environment
@@ -52,7 +51,7 @@ def run(
     listener: Listener,
     failures: Failures | None = None,
 ) -> list[Outcome]:
-    settings = replace(settings, cache=cache_location(settings.cache))
+    settings = settings._replace(cache=cache_location(settings.cache))
     pinned = [name for name in names if name in manifest.targets]
     outcomes = engine.build(manifest, manifest.select(names), settings, listener, failures, pinned)
     if not settings.dry_run:
@@ -66,7 +65,7 @@ def restore(manifest: Manifest, names: Sequence[str], settings: Settings, listen
     if not (cache := cache_location(settings.cache)):
         raise UsageError("no cache is named", "pass --cache DIR, or set CKPTBUILD_CACHE")
     manifest = manifest.with_absent_runs()
-    return pull(manifest, manifest.select(names) if names else None, replace(settings, cache=cache), listener)
+    return pull(manifest, manifest.select(names) if names else None, settings._replace(cache=cache), listener)
 
 
 def _usable(manifest: Manifest, outcomes: list[Outcome]) -> dict[str, Outcome]:

@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import watchfiles
 
@@ -37,7 +36,7 @@ def watch(
     A round follows a file event, or else comes after `interval` seconds. A round with nothing to do is cheap, and
     so covers what sends no events: network filesystems, object stores, folders that do not exist yet.
     """
-    settings, failures = replace(settings, keep_going=True, interval=interval), Failures()
+    settings, failures = settings._replace(keep_going=True, interval=interval), Failures()
     watched: list[str] = []
     changes = _changes(watched, interval)
     while True:
@@ -50,7 +49,7 @@ def watch(
             yield None
             if not poll and (places := _places(manifest)) != watched:
                 watched, changes = places, _changes(places, interval)
-        settings = replace(settings, force=False)
+        settings = settings._replace(force=False)
         gc.collect()  # which closes the round's files, or the trainer's deletions would free no space
         next(changes)
 

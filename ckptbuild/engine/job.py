@@ -107,7 +107,11 @@ class Job:
         elif keep := self._outranked(plan):
             self._keep(keep)
         else:
-            outcome.reasons, outcome.output, outcome.summary = reasons or plan.reasons, plan.output.label, plan.summary
+            outcome.reasons, outcome.output, outcome.summary = (
+                reasons or [*plan.reasons],
+                plan.output.label,
+                plan.summary,
+            )
             outcome.inputs = [_shown({"path": item.entry.label, **item.notes}) for item in plan.inputs]
             stamps = [(item.entry.path, item.entry.afresh().stamp) for item in (*plan.inputs, *plan.needs)]
             needs = [item.digest for item in plan.needs]
@@ -235,7 +239,9 @@ class Job:
         content = [[(item.topic, item.measured(memo)) for item in items] for items in (plan.inputs, plan.needs)]
         return digests.of_value([target.rule, sorted(target.recipe.items()), target.environment, content])
 
-    def _rows(self, inputs: list[Input], found: Sequence[Mapping[str, Any]] = (), *, reading: bool = True) -> list[Row]:
+    def _rows(
+        self, inputs: Sequence[Input], found: Sequence[Mapping[str, Any]] = (), *, reading: bool = True
+    ) -> list[Row]:
         """`found` gives what only the action finds out."""
         memo = self.workspace.memo
         return [

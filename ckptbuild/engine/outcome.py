@@ -1,6 +1,6 @@
 """What a build says about itself. It is data: the command line draws it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from ckptbuild.progress import Progress
@@ -8,28 +8,32 @@ from ckptbuild.progress import Progress
 State = Literal["built", "fresh", "restored", "stale", "failed", "skipped"]
 
 
-@dataclass
 class Outcome:
     """How one target stands."""
 
-    name: str
-    state: State
-    output: str | None = None  # relative to the manifest
-    reasons: list[str] = field(default_factory=list)
-    inputs: list[dict[str, Any]] = field(default_factory=list)  # path, step, weight and perhaps score; oldest first
-    error: str | None = None
-    notices: list[str] = field(default_factory=list)
-    summary: str = ""
-    size: int | None = None
-    seconds: float = 0.0
-    details: dict[str, Any] = field(default_factory=dict)
-    scores: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # an evaluation's: candidate, step and each score, best first
-    ranked_by: dict[str, str] | None = None  # the metric and the mode of that order
-    published: str | None = None  # the URL that this build copied it to
-    recalled: list[str] = field(default_factory=list, repr=False)  # the notices that an earlier build gave
-    cause: Exception | None = field(default=None, repr=False, compare=False)
+    def __init__(self, name: str, state: State, output: str | None = None, reasons: Sequence[str] = ()) -> None:
+        self.name = name
+        self.state: State = state
+        self.output = output  # relative to the manifest
+        self.reasons = list(reasons)
+        self.inputs: list[dict[str, Any]] = []  # path, step, weight and perhaps score; oldest first
+        self.error: str | None = None
+        self.notices: list[str] = []
+        self.summary = ""
+        self.size: int | None = None
+        self.seconds = 0.0
+        self.details: dict[str, Any] = {}
+        self.scores: list[dict[str, Any]] = []  # an evaluation's: candidate, step and each score, best first
+        self.ranked_by: dict[str, str] | None = None  # the metric and the mode of that order
+        self.published: str | None = None  # the URL that this build copied it to
+        self.recalled: list[str] = []  # the notices that an earlier build gave
+        self.cause: Exception | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Outcome) and self.as_json() == other.as_json()
+
+    def __repr__(self) -> str:
+        return f"Outcome({', '.join(f'{key}={value!r}' for key, value in self.as_json().items())})"
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("cause", "recalled")}

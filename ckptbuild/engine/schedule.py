@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from ckptbuild.engine import staleness
@@ -200,7 +199,7 @@ class Schedule:
 
     def extend_sum(self, name: str) -> None:
         """A command may be reading the output, so that waits for the next round, which also reports any failure."""
-        job = Job(self.targets[name], self.workspace, replace(self.settings, force=False))
+        job = Job(self.targets[name], self.workspace, self.settings._replace(force=False))
         job.check(self.outputs)
         if (
             not job.concluded

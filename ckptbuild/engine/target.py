@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptbuild.engine.lock import Record, Row
@@ -13,8 +12,7 @@ if TYPE_CHECKING:
     from ckptbuild.engine.workspace import Workspace
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """How to build. None of it is part of a recipe."""
 
     dry_run: bool = False
@@ -80,21 +78,20 @@ class Result(NamedTuple):
     state: str | None = None  # a staged file to put at `<output>.state`
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     """`action(path)` writes the output at a staging path, and leaves each input measured or cheap to measure."""
 
     output: Entry
     summary: str
     action: Callable[[str], Result]
     inputs: list[Input]  # oldest first
-    needs: list[Input] = field(default_factory=list)
+    needs: Sequence[Input] = ()
     cacheable: bool = True  # whether the cache can tell its output from its inputs
-    reasons: list[str] = field(default_factory=list)  # to build, even where the record matches
+    reasons: Sequence[str] = ()  # to build, even where the record matches
     hidden: str = ""  # a digest of the values from the environment that a shell sees
     streams: bool = False  # whether the action costs little more than measuring the inputs, and measures them too
     names_count: bool = False  # whether the paths of the inputs and the output's name are part of the result
-    versions: Mapping[str, str] = field(default_factory=dict)  # of the packages that do its work, where installed
+    versions: Mapping[str, str] = {}  # of the packages that do its work, where installed
 
 
 class Keep(NamedTuple):
@@ -111,8 +108,7 @@ class Rank(NamedTuple):
     basis: object = None  # scores are comparable only where this is equal
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """What a rule may know when it plans."""
 
     workspace: "Workspace"

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cache
 
 from ckptbuild import environment
@@ -45,14 +44,17 @@ class Home:
             yield
 
 
-@dataclass(frozen=True)
 class Project:
-    home: Home
-    targets: Mapping[str, Target] = field(default_factory=dict)
-    # The rule that made a record, given the values that its paths had. None for one that this release does not know.
-    revive: Callable[[Record, Mapping[str, str]], Target | None] = lambda record, values: None
-    variables: Mapping[str, str] = field(default_factory=dict)  # all that it takes from the environment
-    globbed: Collection[str] = ()  # the declarations whose targets depend on which runs are here
+    def __init__(
+        self,
+        home: Home,
+        targets: Mapping[str, Target] = {},
+        revive: Callable[[Record, Mapping[str, str]], Target | None] = lambda record, values: None,
+    ) -> None:
+        self.home, self.targets = home, targets
+        self.revive = revive  # the rule that made a record, given the values that its paths had, if it is still known
+        self.variables: Mapping[str, str] = {}  # all that it takes from the environment
+        self.globbed: Collection[str] = ()  # the declarations whose targets depend on which runs are here
 
 
 class Workspace:

@@ -1,11 +1,11 @@
 """A manifest, from its file or from the arguments of a one-shot job."""
 
+import copy
 import fnmatch
 import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -26,11 +26,22 @@ DEFAULT = "ckptbuild.yaml"
 SOURCE_KEYS = ("step", "metrics")  # which a one-shot job takes beside its own
 
 
-@dataclass(frozen=True, kw_only=True)
 class Manifest(Project):
-    targets: Mapping[str, Rule] = field()
-    groups: dict[str, list[str]]
-    receipt: str = ""  # the digest of what was just validated
+    targets: Mapping[str, Rule]
+
+    def __init__(self, document: Document, home: Home, expansion: Expansion, protected: list[str]) -> None:
+        """`protected` are the project's own files, which no output may hold."""
+        targets = rules.make(document, home.root, expansion, protected)
+        super().__init__(home, targets, partial(rules.revive, home.root))
+        declared = expansion.declared.values()
+        if any(one.options.get("sliding") for one in declared if one.kind != "source"):
+            from ckptbuild.manifest import sliding
+
+            expansion = sliding.expanded(self, targets, expansion)
+            self.targets = rules.make(document, home.root, expansion, protected)
+        self.variables = {name: value for one in declared for name, value in one.environment.items()}
+        self.groups, self.globbed = expansion.groups, expansion.globbed
+        self.receipt = ""  # the digest of what was just validated
 
     def select(self, names: Sequence[str]) -> list[str]:
         """The targets that these names stand for; all of them for none."""
@@ -49,7 +60,9 @@ class Manifest(Project):
             if group in self.globbed and name not in targets and isinstance(rule := self.revive(record, {}), Rule):
                 rule.name, rule.outputs = name, [Entry.at(self.home.root, environment.expand(record["output"]))]
                 targets[name], groups[name], groups[group] = rule, [name], [*groups[group], name]
-        return replace(self, targets=targets, groups=groups)
+        wider = copy.copy(self)
+        wider.targets, wider.groups = targets, groups
+        return wider
 
     def remember(self) -> None:
         """Note that it is valid, so that the next build need not load the validator."""
@@ -89,28 +102,9 @@ def _validated(document: Document, overrides: Mapping[str, Any], home: Home, fil
         receipt = "" if noted.read() == receipt.encode() else receipt
     if receipt:
         schema.validate(document, parts)
-    return _manifest(document, home, expansion, [file, home.lock, os.path.join(home.root, ".git")], receipt)
-
-
-def _manifest(
-    document: Document, home: Home, expansion: Expansion, protected: list[str], receipt: str = ""
-) -> Manifest:
-    variables = {name: value for one in expansion.declared.values() for name, value in one.environment.items()}
-    targets, revive = rules.make(document, home.root, expansion, protected), partial(rules.revive, home.root)
-    if any(one.options.get("sliding") for one in expansion.declared.values() if one.kind != "source"):
-        from ckptbuild.manifest import sliding
-
-        expansion = sliding.expanded(Project(home, targets, revive), targets, expansion)
-        targets = rules.make(document, home.root, expansion, protected)
-    return Manifest(
-        home=home,
-        targets=targets,
-        revive=revive,
-        variables=variables,
-        globbed=expansion.globbed,
-        groups=expansion.groups,
-        receipt=receipt,
-    )
+    manifest = Manifest(document, home, expansion, [file, home.lock, os.path.join(home.root, ".git")])
+    manifest.receipt = receipt
+    return manifest
 
 
 class _Arguments(Document):
@@ -151,4 +145,4 @@ def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, An
     # Jobs with different outputs run side by side, also from within a build's command.
     name = f"job-{digests.of_value(resolve(root, output))[:16]}"
     home = Home(root, os.path.join(root, FOLDER, f"{name}.lock"), name)
-    return _manifest(document, home, Expansion(declared, {kind: [kind]}), [home.lock])
+    return Manifest(document, home, Expansion(declared, {kind: [kind]}), [home.lock])

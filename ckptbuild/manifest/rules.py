@@ -30,7 +30,6 @@ _ORDERED = ("rename", "tensors")  # mappings whose order counts, which the lock 
 
 
 def make(document: Document, root: str, expansion: Expansion, protected: list[str]) -> dict[str, Rule]:
-    """`protected` are the project's own files, which no output may hold."""
     declared = expansion.declared
     sources = {
         name: _source(document, one)._replace(name=name if one.path[1:] and document.lines else "")

@@ -1,6 +1,5 @@
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckptbuild.errors import TooFew
@@ -30,6 +29,8 @@ class ModelStock(Method):
         return super().weights(count)
 
     def combine(self, name: str, tensors: "Sequence[Tensor]", dtype: "DType", formula: "Formula") -> "Tensor":
+        from dataclasses import replace
+
         from ckptbuild.tensors.merges import Angled, Cosines
 
         def weigh(cosines: Cosines) -> "Formula":

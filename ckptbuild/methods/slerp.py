@@ -1,7 +1,6 @@
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ckptbuild.errors import Error, TooFew
@@ -33,6 +32,8 @@ class Slerp(Varying):
         return 1.0
 
     def combine(self, name: str, tensors: "Sequence[Tensor]", dtype: "DType", formula: "Formula") -> "Tensor":
+        from dataclasses import replace
+
         from ckptbuild.tensors.merges import Angled, Cosines
 
         def weigh(cosines: Cosines) -> "Formula":

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from ckptbuild.engine.target import Build, Context, Input, Result
 from ckptbuild.errors import Error
@@ -36,7 +35,7 @@ def added(rule: Rule, context: Context, plan: Build) -> Build:
 
     # A folder's digest leaves out its own name, and only for the match of a glob is that not in the recipe.
     matched = any(map(globs.is_pattern, listed(rule.options.files))) and any(i.entry.is_folder() for i in needs)
-    return replace(plan, action=action, needs=[*plan.needs, *needs], names_count=plan.names_count or matched)
+    return plan._replace(action=action, needs=[*plan.needs, *needs], names_count=plan.names_count or matched)
 
 
 def _named(rule: Rule, context: Context) -> Iterator[tuple[str, Input]]:

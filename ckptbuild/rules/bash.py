@@ -6,8 +6,8 @@ The text has a slot where each value goes. Text that bash would refuse is read a
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 from ckptbuild import limits
 from ckptbuild.errors import Error
@@ -35,25 +35,24 @@ def slot(number: int) -> str:
     return f"\0{number}\0"
 
 
-@dataclass
-class Slot:
+class Slot(NamedTuple):
     quote: str  # the innermost of ', ", $', << (a here-document), (( (arithmetic) and { (as in "${a:-b}"), if any
     escaped: bool  # a backslash comes just before it
     in_document: bool  # at any depth
     literal: bool  # bash expands no variable here
 
 
-@dataclass(eq=False)
 class SimpleCommand:
     """A simple command. Its words have their quotes removed."""
 
-    pipeline: list["SimpleCommand"]
-    subshell: str = ""  # a name that begins with that of each subshell around it
-    words: list[str] = field(default_factory=list)
-    reads: list[str] = field(default_factory=list)
-    writes: list[str] = field(default_factory=list)
-    documents: list[str] = field(default_factory=list)
-    strings: list[str] = field(default_factory=list)  # given with <<<
+    def __init__(self, pipeline: list["SimpleCommand"]) -> None:
+        self.pipeline = pipeline
+        self.subshell = ""  # a name that begins with that of each subshell around it
+        self.words: list[str] = []
+        self.reads: list[str] = []
+        self.writes: list[str] = []
+        self.documents: list[str] = []
+        self.strings: list[str] = []  # given with <<<
 
     @property
     def arguments(self) -> list[str]:

@@ -8,7 +8,6 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import islice, pairwise, product
 from typing import Any
 
@@ -81,25 +80,24 @@ def _language(program: str) -> str:
     return "shell" if bash.SHELL.fullmatch(name) else "python" if bash.is_interpreter(name) and "py" in name else ""
 
 
-@dataclass
 class _ScriptSearch:
-    root: str
-    memo: Memo
-    seen: Seen = field(default_factory=dict)
-    found: set[str] = field(default_factory=set)
-    written: dict[str, tuple[list[str], list[str]]] = field(default_factory=dict)  # from which files and texts
-    visited: set[tuple[str, ...]] = field(default_factory=set)
+    def __init__(self, root: str, memo: Memo) -> None:
+        self.root, self.memo = root, memo
+        self.seen: Seen = {}
+        self.found: set[str] = set()
+        self.written: dict[str, tuple[list[str], list[str]]] = {}  # from which files and texts
+        self.visited: set[tuple[str, ...]] = set()
 
 
-@dataclass
 class _Shell:
     """Follows a script's variables and its folder, as far as its text tells them."""
 
-    search: _ScriptSearch
-    home: str  # the folder of the script's file
-    folders: list[str]  # the present one, and then earlier ones, in case a `cd` was not reached
-    variables: dict[str, list[str]] = field(default_factory=dict)
-    callers: tuple[str, ...] = ()  # the files and texts that are being followed, as one may run itself
+    def __init__(self, search: _ScriptSearch, home: str, folders: list[str], callers: tuple[str, ...] = ()) -> None:
+        self.search = search
+        self.home = home  # the folder of the script's file
+        self.folders = folders  # the present one, and then earlier ones, in case a `cd` was not reached
+        self.callers = callers  # the files and texts that are being followed, as one may run itself
+        self.variables: dict[str, list[str]] = {}
 
     def run(self, commands: list[Outline]) -> None:
         subshells = {"": self.folders}
@@ -258,7 +256,8 @@ class _Shell:
         return True
 
     def child(self, caller: str, home: str, arguments: list[str]) -> "_Shell":
-        variables = {name: value for name, value in self.variables.items() if not name.isdigit()}
-        variables |= {str(number): [word] for number, word in enumerate(arguments, 1)}
-        variables[bash.ALL_ARGUMENTS] = [" ".join(arguments)]
-        return _Shell(self.search, home, self.folders, variables, (*self.callers, caller))
+        child = _Shell(self.search, home, self.folders, (*self.callers, caller))
+        child.variables = {name: value for name, value in self.variables.items() if not name.isdigit()}
+        child.variables |= {str(number): [word] for number, word in enumerate(arguments, 1)}
+        child.variables[bash.ALL_ARGUMENTS] = [" ".join(arguments)]
+        return child

@@ -152,8 +152,8 @@ def test_a_no_op_loads_nothing_heavy_and_opens_no_checkpoint(project):
         sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
         from ckptbuild.cli import main
         main(["-q"])
-        heavy = {"numpy", "jsonschema", "rich", "llvmlite", "hashlib", "ckptbuild.tensors"} & sys.modules.keys()
-        print(sorted(heavy), [path for path in opened if path.endswith((".safetensors", ".bin"))])
+        heavy = {"numpy", "jsonschema", "rich", "llvmlite", "hashlib", "dataclasses", "ckptbuild.tensors"}
+        print(sorted(heavy & sys.modules.keys()), [path for path in opened if path.endswith((".safetensors", ".bin"))])
     """
     for _ in range(3):
         printed = subprocess.check_output([sys.executable, "-c", script], cwd=project.root, text=True)

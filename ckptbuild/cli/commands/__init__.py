@@ -1,7 +1,6 @@
 """A module for each command. Its `run` takes the parsed arguments and returns a `Reply`."""
 
 import argparse
-from dataclasses import fields
 
 from ckptbuild.engine.target import Settings
 from ckptbuild.manifest import load
@@ -12,4 +11,4 @@ def manifest_of(args: argparse.Namespace) -> load.Manifest:
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
-    return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings) if field.name in args})
+    return Settings(**{name: getattr(args, name) for name in Settings._fields if name in args})

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NoReturn
 
 from ckptbuild import environment
@@ -32,15 +31,14 @@ class _News(Display):
         if self.bars:
             self.bars.drop(outcome.name)
         made = outcome.state in ("built", "restored")
-        notices = [text for text in outcome.notices if (outcome.name, text) not in self.noticed]
-        self.noticed.update((outcome.name, text) for text in notices)
+        outcome.notices = [text for text in outcome.notices if (outcome.name, text) not in self.noticed]
+        self.noticed.update((outcome.name, text) for text in outcome.notices)
         if not (self.is_news(outcome.name, outcome.error) or made) or outcome.state == "skipped":
-            self.notices(replace(outcome, notices=notices))
-            return
-        if isinstance(outcome.cause, TooFew):
+            self.notices(outcome)
+        elif isinstance(outcome.cause, TooFew):
             self.note(f"{outcome.name}: waiting: {environment.masked(outcome.cause.problem, self.variables)}")
         else:
-            super().finished(replace(outcome, notices=notices))
+            super().finished(outcome)
 
 
 def run(args: argparse.Namespace) -> NoReturn:
