@@ -4,11 +4,10 @@ import gc
 
 
 def main() -> None:
-    gc.disable()  # imports make many objects and no garbage
+    gc.set_threshold(500_000)  # for good: going back to the usual would search all that a command has made
     from ckptbuild.cli import run
 
     gc.freeze()
-    gc.enable()
     run()
 
 

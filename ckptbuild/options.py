@@ -36,13 +36,6 @@ class Option(NamedTuple):
     type: Any = None
     attribute: str = ""  # its key, with an underscore where Python needs one
 
-    def value(self, given: Any) -> Any:
-        if self.convert:
-            return self.convert(given)
-        if self.type == Texts:
-            return (given,) if isinstance(given, str) else tuple(given)
-        return self.type(given) if isinstance(given, Mapping) and _is_options(self.type) else given
-
     def explained(self) -> str:
         if self.default in (None, "", ()) or self.default == {}:
             return self.description
@@ -74,14 +67,16 @@ class Options:
             if isinstance(field := vars(cls).get(name), Option):
                 others = [one for one in get_args(kind) if one is not type(None)]
                 kind = others[0] if type(None) in get_args(kind) and len(others) == 1 else kind
-                cls.fields[name.removesuffix("_")] = field._replace(type=kind, attribute=name)
+                convert = field.convert or (_texts if kind == Texts else kind if _is_options(kind) else None)
+                cls.fields[name.removesuffix("_")] = field._replace(type=kind, attribute=name, convert=convert)
                 setattr(cls, name, field.default)
 
     def __init__(self, given: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        given = vars(self)["given"] = {**(given or {}), **more} if more or not given else given
+        own, fields = vars(self), self.fields
+        given = own["given"] = {**(given or {}), **more} if more or not given else given
         for key, value in given.items():
-            if value is not None and (field := self.fields.get(key)):
-                vars(self)[field.attribute] = field.value(value)
+            if value is not None and (field := fields.get(key)):
+                own[field.attribute] = field.convert(value) if field.convert else value
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("options are frozen")
@@ -141,6 +136,10 @@ def size_in_bytes(size: int | str) -> int:
     if not found:
         raise ValueError(f"'{size}' is not a size such as 500MB")
     return max(1, round(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")))
+
+
+def _texts(given: str | Iterable[str]) -> Texts:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _is_options(kind: Any) -> bool:

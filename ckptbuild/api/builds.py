@@ -33,7 +33,7 @@ def cache_location(given: PathLike | None) -> str | None:
 
 
 @contextmanager
-def rare_collections() -> Iterator[None]:
+def _rare_collections() -> Iterator[None]:
     """Tensors are described by many small, lasting objects. Searching them for cycles as usual takes half the time."""
     usual = gc.get_threshold()
     gc.set_threshold(max(usual[0], 500_000) if usual[0] else 0)
@@ -43,7 +43,7 @@ def rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-@rare_collections()
+@_rare_collections()
 def run(
     manifest: Manifest,
     names: Sequence[str],

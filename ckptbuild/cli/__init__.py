@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import chdir, nullcontext
 from typing import NoReturn
 
-from ckptbuild.api.builds import rare_collections
 from ckptbuild.cli.arguments import parse
 from ckptbuild.cli.reply import Reply, printable
 from ckptbuild.errors import Error
@@ -26,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         args = parse(argv)
         command = importlib.import_module(f"{__name__}.commands.{args.module}")
-        with chdir(args.directory) if args.directory else nullcontext(), rare_collections():
+        with chdir(args.directory) if args.directory else nullcontext():
             reply: Reply = command.run(args)
     except SystemExit as done:  # --help
         return int(done.code or 0)

@@ -37,7 +37,7 @@ class Record(TypedDict):
 _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("rule", "output", "path", "digest", "origin"), (str,)),
     **dict.fromkeys(("summary", "environment", "source_location"), (str,)),
-    **dict.fromkeys(("inputs", "needs", "discovered"), (list,)),
+    **dict.fromkeys(("inputs", "needs", "discovered", "notices"), (list,)),
     **dict.fromkeys(("step", "weight", "score"), (int, float, type(None))),
     **{"recipe": (dict,), "details": (dict,), "size": (int,)},
 }
@@ -49,13 +49,19 @@ def check(fields: Mapping[str, Any], required: Iterable[str] = Record.__required
         if key not in fields:
             raise ValueError(f"'{key}' is missing")
     for key, value in fields.items():
-        unusable = key in ("output", "path") and type(value) is str and b"\0" in os.fsencode(value)
-        unusable |= key in _KINDS and type(value) is int and abs(value) > sys.float_info.max
-        unusable |= key == "notices" and not (type(value) is list and all(type(text) is str for text in value))
-        if unusable or (key in _KINDS and type(value) not in _KINDS[key]):
+        if key not in _KINDS:
+            continue
+        kind = type(value)
+        if (
+            kind not in _KINDS[key]
+            or (kind is int and abs(value) > sys.float_info.max)
+            or (key in ("output", "path") and b"\0" in os.fsencode(value))
+            or (key == "notices" and any(type(text) is not str for text in value))
+        ):
             raise ValueError(f"'{key}' cannot be {value!r:.60}")
-        for row in value if _KINDS.get(key) == (list,) else ():
-            check(row, ("path", "digest"))
+        if kind is list and key != "notices":
+            for row in value:
+                check(row, ("path", "digest"))
 
 
 class Lock:

@@ -90,12 +90,9 @@ class Retention:
         """Of an output's bytes, or of those that it had if it is not kept."""
         workspace = self.workspace
         if (digest := workspace.content(path)) is None:
-            names = (
-                name for name in workspace.owners.get(workspace.real(path), ()) if workspace.targets[name].transient
-            )
-            return next(
-                (workspace.lock.targets[name]["digest"] for name in names if name in workspace.lock.targets), None
-            )
+            name = workspace.owners.get(workspace.real(path), "")
+            if name in workspace.lock.targets and workspace.targets[name].transient:
+                return workspace.lock.targets[name]["digest"]
         return digest
 
     def _leads_back(self, old: Provenance, path: str) -> bool:

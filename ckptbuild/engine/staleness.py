@@ -20,9 +20,8 @@ def of_recipe(target: Target, record: Record | None) -> list[str]:
     if record["rule"] != target.rule:
         return ["built by another version of its rule"]
     old, new = record["recipe"], target.recipe
-    reasons = [
-        _difference(key, old.get(key), new.get(key)) for key in sorted({*old, *new}) if old.get(key) != new.get(key)
-    ]
+    keys = sorted({*old, *new}) if old != new else []
+    reasons = [_difference(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]
     if not reasons and record.get("environment", "") != target.environment:
         return ["an environment variable changed"]
     return reasons
@@ -36,10 +35,7 @@ def _difference(key: str, old: Any, new: Any) -> str:
 
 
 def of_output(workspace: Workspace, record: Record, planned: Entry | None = None) -> list[str]:
-    path = workspace.entry(record["output"]).path
-    if planned and planned.path != path and not planned.afresh().exists():
-        return ["output is missing"]
-    digest = workspace.content(path := planned.path if planned else path)
+    digest = workspace.content(path := (planned or workspace.entry(record["output"])).path)
     if digest == record["digest"]:
         return []
     if digest is None:
@@ -49,13 +45,11 @@ def of_output(workspace: Workspace, record: Record, planned: Entry | None = None
 
 def of_inputs(workspace: Workspace, plan: Build, record: Record, *, decided: bool) -> list[str]:
     """Nothing is read once the target is `decided` to be stale, or seen to be from what is remembered."""
-    reasons: list[str] = []
     others = beyond_content(workspace, plan, record)
     pairs = (plan.inputs, record["inputs"]), (plan.needs, record.get("needs", []))
-    for reading in (False, True):
-        if not (reading and (reasons or others or decided)):
-            for inputs, rows in pairs:
-                reasons += _compare(inputs, rows, workspace.memo, reading=reading)
+    reasons = [text for inputs, rows in pairs for text in _compare(inputs, rows, workspace.memo, reading=False)]
+    if not (reasons or others or decided or all(item.digest for item in (*plan.inputs, *plan.needs))):
+        reasons = [text for inputs, rows in pairs for text in _compare(inputs, rows, workspace.memo, reading=True)]
     return list(dict.fromkeys([*reasons, *others]))
 
 

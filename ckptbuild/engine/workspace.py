@@ -11,7 +11,7 @@ from ckptbuild.engine.ledger import Ledger, Provenance
 from ckptbuild.engine.lock import Lock, Record
 from ckptbuild.engine.target import Target
 from ckptbuild.storage import digests, durable, trees
-from ckptbuild.storage.entries import Entry, is_url, relative, resolve
+from ckptbuild.storage.entries import Entry, RealPaths, is_url, relative, resolve
 from ckptbuild.storage.memo import Memo
 
 FOLDER = ".ckptbuild"
@@ -66,14 +66,11 @@ class Workspace:
         self.lock = Lock(Entry.at(home.root, home.lock))
         self.ledger = Ledger(home.ledger)
         self.memo = Memo(home.memo, forgetful=forgetful)
-        self.real_folder = cache(os.path.realpath)
+        self.real = RealPaths().of
         self.in_output = cache(self._in_output)
-        self.owners: dict[str, list[str]] = {}  # the targets that may write at each real path
-        for name, target in self.targets.items():
-            for output in target.outputs:
-                self.owners.setdefault(self.real(output.path), []).append(name)
-        self.current = set(self.owners)
-        self.current.add(self.real(home.lock))
+        # The target that may write at each real path.
+        self.owners = {self.real(one.path): name for name, target in self.targets.items() for one in target.outputs}
+        self.real_lock = self.real(home.lock)
         self.locked: dict[str, list[Record]] = {}  # by the output's real path, as the lock was when it was read
         self.final: set[str] = set()  # the targets that this build has found cannot be made again
         self.written: dict[str, set[str]] = {}
@@ -88,11 +85,6 @@ class Workspace:
             self.spellings.setdefault(path := self.real(resolve(self.root, label)), set()).add(label)
             self.written.setdefault(path, set()).update(noted := {digest for digest, _ in lines})
             self.unnoted[path] = [record for record in self.unnoted.get(path, ()) if record["digest"] not in noted]
-
-    def real(self, path: str) -> str:
-        """One spelling for a place, whichever links lead to its folder."""
-        folder, name = os.path.split(path)
-        return os.path.join(self.real_folder(folder), name)
 
     def entry(self, recorded: str) -> Entry:
         """What a path in a record stands for now."""
@@ -187,9 +179,8 @@ class Workspace:
         """Whether it is, or lies in, an output, a backup, a running sum, the lock or staging."""
         if is_url(entry.path):
             return False
-        folder, name = os.path.split(entry.path)
-        folder = self.real_folder(folder)
-        return self._is_output(os.path.join(folder, name), past) or self.in_output(folder, past)
+        path = self.real(entry.path)
+        return self._is_output(path, past) or self.in_output(os.path.dirname(path), past)
 
     def is_derived(self, entry: Entry, folder: str) -> bool:
         """Whether it is ours, and so no checkpoint of a folder. What an earlier job made from elsewhere is one."""
@@ -199,7 +190,7 @@ class Workspace:
             return True
         records = [old.record for old in self.provenances(output, self.content(output))]
         paths = (self.real(self.entry(row["path"]).path) for record in records for row in record["inputs"])
-        return not records or any(path.startswith(self.real_folder(folder) + os.sep) for path in paths)
+        return not records or any(path.startswith(self.real(folder + os.sep)) for path in paths)
 
     def is_current(self, entry: Entry) -> bool:
         """The same, leaving aside former outputs and those of other manifests and jobs."""
@@ -210,14 +201,13 @@ class Workspace:
         return parent != folder and (self._is_output(folder, past) or self.in_output(parent, past))
 
     def _is_output(self, path: str, past: bool) -> bool:
-        if path in self.current or os.path.basename(path).startswith(FOLDER):
+        if path in self.owners or path == self.real_lock or os.path.basename(path).startswith(FOLDER):
             return True
         if past and path in self.written:  # a trainer may since have taken the name
             return self.content(path) in self.written[path]
         companion = _COMPANION.search(path)
-        return companion is not None and any(
-            path[: companion.start()] in paths for paths in (self.current, self.written)
-        )
+        stem = path[: companion.start()] if companion else ""
+        return stem in self.owners or stem in self.written or stem == self.real_lock
 
     def save(self) -> None:
         # A clone with none of the runs has none of their targets, and must not drop them from the lock.

@@ -45,6 +45,7 @@ def asked_by(output: str, *, from_file: bool = False) -> Format | None:
     )
 
 
+@cache
 def average_suffixes() -> list[str]:
     """Those that the default output of an average may have."""
     return ["", *(suffix for one in FORMATS if not one.converter for suffix in (*one.suffixes[:1], *one.own_suffixes))]

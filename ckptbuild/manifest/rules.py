@@ -24,7 +24,7 @@ from ckptbuild.rules.options import AverageOptions, ChoosingOptions, SourceOptio
 from ckptbuild.rules.shell import Script
 from ckptbuild.runs.source import Source
 from ckptbuild.storage import globs
-from ckptbuild.storage.entries import relative, resolve
+from ckptbuild.storage.entries import RealPaths, relative, resolve
 
 _ORDERED = ("rename", "tensors")  # mappings whose order counts, which the lock would sort
 
@@ -77,9 +77,8 @@ def _follow_needs(root: str, rules: Mapping[str, Rule], declared: Mapping[str, D
     def covered(pattern: str) -> list[str]:
         if f"{root}{os.sep}".startswith(resolve(root, pattern) + os.sep):  # the project's own files are meant
             return []
-        return [
-            name for name, rule in rules.items() if any(globs.may_reach(root, pattern, o.path) for o in rule.outputs)
-        ]
+        reaches = globs.reach(root, pattern)
+        return [name for name, rule in rules.items() if any(reaches(output.path) for output in rule.outputs)]
 
     for name, rule in rules.items():
         for pattern in (pattern for pattern in rule.options.needs if pattern not in rule.names):
@@ -92,6 +91,8 @@ def _follow_needs(root: str, rules: Mapping[str, Rule], declared: Mapping[str, D
 def _link_evaluations(document: Document, rules: Mapping[str, Rule], declared: Mapping[str, Declared]) -> None:
     """Tell each evaluation who chooses from it. A candidate that is not kept comes after what the evaluation needs."""
     for name, rule in rules.items():
+        if not rule.after:
+            continue
         for other in rule.options.view(ChoosingOptions).from_:
             made = [rules[target] for target in meaning] if isinstance(meaning := rule.names.get(other), list) else []
             options = rule.options.view(StreamingOptions)
@@ -149,7 +150,7 @@ def _declaration(
     one = declared[name]
     fields, mentioned = kinds()[one.kind].fields, list[str]()
     paths: dict[str, Source | list[str]] = {}  # they stand for sources, and are in the recipe as they are
-    for key in sorted((key for key in one.options if fields[key].names_checkpoints), key=lambda key: key != "from"):
+    for key in sorted([key for key in one.options if fields[key].names_checkpoints], key="from".__ne__):
         for other in listed(one.options[key]):
             if other in meanings:
                 mentioned.append(other)
@@ -159,11 +160,11 @@ def _declaration(
                 is_path = re.search(r"[*]", other) or os.path.lexists(resolve(root, other))
                 remedy = f"write './{other}' for a path" if is_path else suggest(other, meanings.keys() - {name})
                 raise document.error((*one.path, key), f"there is no source or target '{other}'", remedy)
-    for key in sorted(one.options, key=lambda key: isinstance(one.options[key], Script)):
-        if isinstance(value := one.options[key], Script):
-            mentioned += (other for other in value.references() if other != fields[key].script)
-        elif fields[key].is_input:
-            mentioned += listed(value)
+    scripts = {key: value for key, value in one.options.items() if isinstance(value, Script)}
+    mentioned += [other for key, value in one.options.items() if fields[key].is_input for other in listed(value)]
+    mentioned += [
+        other for key, script in scripts.items() for other in script.references if other != fields[key].script
+    ]
     if "best" in one.options:  # a source's metrics may be a target's output
         sources_used = [source for other in mentioned if isinstance(source := meanings.get(other), Source)]
         mentioned += (log for source in sources_used for log in source.metrics if isinstance(meanings.get(log), list))
@@ -171,9 +172,11 @@ def _declaration(
     sources = {other: declared[other] for other in names if isinstance(names[other], Source)}
 
     recipe: dict[str, Any] = {
-        key: str(v) if isinstance(v, Script) else v for key, v in one.masked.items() if fields[key].in_recipe
+        key: str(v) if key in scripts else v for key, v in one.masked.items() if fields[key].in_recipe
     }
-    recipe |= {key: list(map(list, recipe[key].items())) for key in _ORDERED if isinstance(recipe.get(key), dict)}
+    for key in _ORDERED:
+        if isinstance(recipe.get(key), dict):
+            recipe[key] = list(map(list, recipe[key].items()))
     if sources:
         recipe["sources"] = {other: source.masked for other, source in sources.items()}
     environment = {key: value for part in (one, *sources.values()) for key, value in part.environment.items()}
@@ -183,11 +186,7 @@ def _declaration(
 def _check_outputs(
     document: Document, root: str, rules: Mapping[str, Rule], declared: Mapping[str, Declared], protected: list[str]
 ) -> None:
-    real = cache(os.path.realpath)
-
-    def place(path: str) -> str:
-        return os.path.join(real(os.path.dirname(path)), os.path.basename(path))
-
+    place = RealPaths().of
     owners: dict[str, str] = {}
 
     @cache
@@ -204,7 +203,7 @@ def _check_outputs(
             if (first := owners.setdefault(place(output.path), name)) != name:
                 raise refuse(name, f"{name} and {first} both write {output}; give each its own 'output'")
     for name, rule in rules.items():
-        if other := owner_above(real(os.path.dirname(rule.outputs[0].path))):
+        if other := owner_above(os.path.dirname(place(rule.outputs[0].path))):
             raise refuse(name, f"its output lies inside that of {other}; give each its own 'output'")
         if FOLDER in rule.outputs[0].path.split(os.sep):
             raise refuse(name, f"{FOLDER} may be deleted at any time; put 'output' elsewhere")
@@ -213,6 +212,6 @@ def _check_outputs(
             raise refuse(other, f"its output would replace {relative(root, path)}; give it a path of its own")
     for pattern, name in {path: user for user in reversed(list(rules)) for path in rules[user].paths()}.items():
         fixed = resolve(root, globs.fixed_part(pattern))
-        if other := owner_above(place(fixed)) or owner_above(real(fixed)):
+        if other := owner_above(place(fixed)) or owner_above(os.path.realpath(fixed)):
             remedy = "give it another 'output'" if other == name else f"name '{other}' in place of the path"
             raise refuse(other, f"its output is or holds {pattern}, an input of {name}; {remedy}")

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from ckptbuild.errors import Error, TooFew
@@ -42,7 +43,7 @@ class Varying(Method):
     def patterns(self) -> Sequence[str]:
         return list(self.tensors)
 
-    @property
+    @cached_property
     def by_layer(self) -> bool:
         return any(_by_layer(keys.get(key)) for keys in (self.given, *self.tensors.values()) for key in NUMBERS)
 
@@ -51,11 +52,14 @@ class Varying(Method):
         return self._with(next(matching, {}), depth)
 
     def _with(self, keys: Mapping[str, Any], depth: float) -> Self:
+        if not (self.tensors or self.by_layer):
+            return self
         given = {**self.given, **keys}
         return self.replaced(tensors={}, **{key: _at(given[key], depth) for key in NUMBERS if key in given})
 
     def cases(self) -> Iterator[Self]:
-        return (self._with(keys, depth) for keys in ({}, *self.tensors.values()) for depth in (0.0, 1.0))
+        depths = (0.0, 1.0) if self.by_layer else (0.0,)
+        return (self._with(keys, depth) for keys in ({}, *self.tensors.values()) for depth in depths)
 
     def check(self) -> None:
         for pattern, keys in self.tensors.items():

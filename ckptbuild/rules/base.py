@@ -31,9 +31,9 @@ class Declaration(NamedTuple):
 
 
 def listed(value: str | Sequence[str] | Mapping[str, str] | None) -> list[str]:
-    if isinstance(value, Mapping):
-        return list(value.values())
-    return [] if value is None else [value] if isinstance(value, str) else list(value)
+    if isinstance(value, str):
+        return [value]
+    return list(value.values() if isinstance(value, Mapping) else value or ())
 
 
 class Rule(Target):
@@ -50,20 +50,9 @@ class Rule(Target):
         self.choices: list[Best] = []  # of the targets that choose among its outputs or candidates
         self.rule = f"{self.kind}/{self.version}"
         self.after = list(dict.fromkeys(name for names in self.names.values() if type(names) is list for name in names))
-        # Where a source or the output lies is no part of the result, so only the other keys count here.
-        hidden = {
-            key: value for key, value in given.items() if self.variables and "${env." in str(self.recipe.get(key))
-        }
-        for key in ("output", "from", "base"):
-            hidden.pop(key, None)
-        self.environment = digests.of_value(sorted(hidden.items())) if hidden else ""
-        used = (
-            environment.names(str([self.recipe.get(key) for key in ("sources", "from", "base")]))
-            if self.variables
-            else []
-        )
-        places = [Entry.at(self.root, value).label for name, value in sorted(self.variables.items()) if name in used]
-        self.source_location = digests.of_value(places) if places else ""
+        self.environment = self.source_location = ""
+        if self.variables:
+            self._digest_variables()
         if is_url(self.options.output):
             raise BadOption("output", "an output is written locally", "copy it to a bucket with 'publish'")
         self.publish = self.options.publish
@@ -76,11 +65,22 @@ class Rule(Target):
         if self.options.files:
             self._check_files()
         self.check()
-        suffixes = [""] if self.options.output else self.suffixes()
-        self.outputs = [self.output(suffix) for suffix in suffixes]
+        stem = self.output("")
+        self.outputs = (
+            [stem] if self.options.output else [Entry(stem.path + s, stem.label + s) for s in self.suffixes()]
+        )
 
     def check(self) -> None:
         """Raise `BadOption` for keys that do not go together."""
+
+    def _digest_variables(self) -> None:
+        """Where a source or the output lies is no part of the result, so those values are kept apart."""
+        keys = self.options.given.keys() - {"output", "from", "base"}
+        hidden = [(key, self.options.given[key]) for key in sorted(keys) if "${env." in str(self.recipe.get(key))]
+        self.environment = digests.of_value(hidden) if hidden else ""
+        used = environment.names(str([self.recipe.get(key) for key in ("sources", "from", "base")]))
+        places = [Entry.at(self.root, value).label for name, value in sorted(self.variables.items()) if name in used]
+        self.source_location = digests.of_value(places) if places else ""
 
     def _check_files(self) -> None:
         for name in listed(self.options.files):

@@ -41,7 +41,7 @@ def find(rule: "Streaming", context: Context, members: Sequence[Member]) -> list
 def _refuse_output(rule: "Streaming", context: Context, path: str) -> None:
     """The manifest does not show what `auto` stands for, so neither the order of targets nor their outputs heed it."""
     folder = os.path.join(os.path.realpath(path), "")
-    for output, (name, *_) in () if is_url(path) else context.workspace.owners.items():
+    for output, name in () if is_url(path) else context.workspace.owners.items():
         if folder.startswith(os.path.join(output, "")):
             fact = f"'base: auto' stands for {Entry.at(rule.root, path)}, which {name} writes"
             raise Error(fact, "give it another 'output'" if name == rule.name else f"set 'base: {name}'")

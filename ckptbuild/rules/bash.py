@@ -27,8 +27,9 @@ _REDIRECTION = re.compile(r"\d*(<<<|<<-?|&?>>|&>|[<>][&|>]?)(?!\()[ \t]*")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]")
 _PARAMETER = re.compile(r"[#!]?([\w\0]+|[@*#?$!-])?")
 _PLAIN = re.compile(r"[\w./=-]+")  # these mean nothing special anywhere in a word
+_PLAIN_WORDS = re.compile(rf"(?:(?!case|esac){_PLAIN.pattern}+(?:[ \t]+|(?=[\n;])|\Z))+")
 _END = "_CKPTBUILD_END"
-_compiled: Callable[[str | re.Pattern[str]], re.Pattern[str]] = cache(re.compile)  # quicker than the cache in `re`
+_compiled: Callable[[str], re.Pattern[str]] = cache(re.compile)  # quicker than the cache in `re`
 
 
 def slot(number: int) -> str:
@@ -108,7 +109,7 @@ class _Reader:
         self.pending: list[tuple[SimpleCommand, str, bool, int, int]] = []  # here-documents that begin on the next line
 
     def take(self, pattern: str | re.Pattern[str]) -> re.Match[str] | None:
-        if match := _compiled(pattern).match(self.text, self.at):
+        if match := (_compiled(pattern) if isinstance(pattern, str) else pattern).match(self.text, self.at):
             self.at = match.end()
         return match
 
@@ -123,9 +124,11 @@ class _Reader:
         if bracketed or self.nested:
             self.subshell += f"{len(self.found.commands)}/"
         while self.at < len(self.text):
-            if self.take(r"(?:[ \t]|\\\n)+"):
+            if plain := self.take(_PLAIN_WORDS):
+                command.words += plain[0].split()
+            elif self.take(r"(?:[ \t]|\\\n)+"):
                 continue
-            if comment := self.take(r"#.*"):
+            elif comment := self.take(r"#.*"):
                 self.note(comment[0], "")
             elif redirection := self.take(_REDIRECTION):
                 self.redirect(command, redirection[1])

@@ -1,6 +1,7 @@
 """The rule for a shell command."""
 
 import os
+from functools import partial
 
 from ckptbuild import environment
 from ckptbuild.engine import graph
@@ -17,20 +18,8 @@ from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry, relative, verify
 
 # These describe the machine or the moment. Counting them would make the lock differ everywhere.
-_MACHINE = {
-    "HOME",
-    "PATH",
-    "PWD",
-    "OLDPWD",
-    "USER",
-    "SHELL",
-    "TMPDIR",
-    "HOSTNAME",
-    "SHLVL",
-    "LD_LIBRARY_PATH",
-    "PYTHONPATH",
-    "_",
-}
+_MACHINE = {"HOME", "PATH", "PWD", "OLDPWD", "USER", "SHELL", "TMPDIR", "HOSTNAME", "SHLVL", "_"}
+_MACHINE |= {"LD_LIBRARY_PATH", "PYTHONPATH"}
 
 
 class Invocation:
@@ -41,14 +30,20 @@ class Invocation:
 
         self.rule, self.context, self.key, self.own = rule, context, key, rule.fields[key].script
         self.script: Script = rule.options.given[key]
-        self.needs = needs_of(rule, context, [name for name in self.script.references() if name != self.own])
+        self.needs = needs_of(rule, context, [name for name in self.script.references if name != self.own])
         known, workspace = {item.entry.path for item in self.needs}, context.workspace
         named = [path for path in named_files(rule.root, self._with_outputs(), context.memo) if path not in known]
         entries = (workspace.found(path, rule.variables) for path in named)
-        self.scripts = [files_at(context, entry) for entry in entries if self._is_input(entry)]
+        self.scripts = [
+            context.memo.once(("script", entry.path, entry.label), partial(files_at, context, entry))
+            for entry in entries
+            if self._is_input(entry)
+        ]
 
     def _with_outputs(self) -> Script:
         """The script with other targets' paths in it, since one of those may be a script that runs further files."""
+        if not self.rule.after:
+            return self.script
         pieces = list(self.script.pieces)
         for index, piece in enumerate(pieces):
             if isinstance(piece, Reference) and isinstance(targets := self.rule.names.get(piece.name), list):

@@ -1,9 +1,11 @@
 """The inputs that a target depends on as plain files, whatever they hold."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ckptbuild.engine.target import Context, Input
 from ckptbuild.engine.workspace import CONTENT
+from ckptbuild.environment import typed
 from ckptbuild.errors import Error
 from ckptbuild.rules.base import Rule
 from ckptbuild.runs.source import Source
@@ -20,21 +22,24 @@ def needs_of(rule: Rule, context: Context, names: Sequence[str] = ()) -> list[In
 
 def inputs_named(rule: Rule, context: Context, names: Sequence[str]) -> list[Input]:
     found: list[Input] = []
-    earlier = [context.outputs[target].path for target in rule.after if target in context.outputs]
+    earlier = tuple([context.outputs[target].path for target in rule.after if target in context.outputs])
     for name in dict.fromkeys(names):
-        meaning = rule.names.get(name)
-        if isinstance(meaning, Source):
-            for member in rule.members(context, name, "listed"):
-                found.append(files_at(context, member.entry.afresh(), step=member.step, checkpoint=True))
-        elif meaning is not None:
-            found += (_output_of(context, target) for target in meaning)
-        else:
-            entries = [e for e in globs.expand(rule.root, name) if e.exists() and not _is_skipped(context, e, earlier)]
-            if not entries:
-                typed = Entry.at(rule.root, name)
-                raise Error(f"it needs {typed}, and there is no such file, source or target", "check the name")
-            found += (files_at(context, entry, earlier) for entry in entries)
+        key = "needs", name, typed(name), None if name in rule.names else earlier
+        found += context.memo.once(key, partial(_named, rule, context, name, earlier))
     return found
+
+
+def _named(rule: Rule, context: Context, name: str, earlier: Sequence[str]) -> list[Input]:
+    if isinstance(meaning := rule.names.get(name), Source):
+        members = rule.members(context, name, "listed")
+        return [files_at(context, member.entry.afresh(), step=member.step, checkpoint=True) for member in members]
+    if meaning is not None:
+        return [_output_of(context, target) for target in meaning]
+    entries = [e for e in globs.expand(rule.root, name) if e.exists() and not _is_skipped(context, e, earlier)]
+    if not entries:
+        fact = f"it needs {Entry.at(rule.root, name)}, and there is no such file, source or target"
+        raise Error(fact, "check the name")
+    return [files_at(context, entry, earlier) for entry in entries]
 
 
 def _output_of(context: Context, target: str) -> Input:

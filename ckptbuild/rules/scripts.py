@@ -8,6 +8,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice, pairwise, product
 from typing import Any
 
@@ -41,15 +42,18 @@ def named_files(root: str, script: Script, memo: Memo) -> list[str]:
         between = " " if re.search(r"\s", match.string) else "\0"  # within a program's text, a list is text too
         return between.join(piece) if isinstance(piece, list) else _REFERENCE
 
+    def filled(words: list[str]) -> list[str]:
+        return [part for word in words for part in bash.SLOT.sub(value, word).split("\0")]
+
     commands = [
-        [[part for word in words for part in bash.SLOT.sub(value, word).split("\0")] for words in command]
-        for command in _outlines(script.syntax)
+        [filled(words) if "\0" in "".join(words) else words for words in one] for one in _outlines(script.syntax)
     ]
     search = _ScriptSearch(root, memo)
     _Shell(search, root, [root]).run(commands)
     return sorted(search.found.difference(search.written))
 
 
+@lru_cache(maxsize=16)  # the commands of a matrix share one
 def _outlines(syntax: bash.Syntax) -> list[Outline]:
     found = []
     for command in syntax.commands:
@@ -83,7 +87,7 @@ def _language(program: str) -> str:
 class _ScriptSearch:
     def __init__(self, root: str, memo: Memo) -> None:
         self.root, self.memo = root, memo
-        self.seen: Seen = {}
+        self.seen: Seen = memo.once("seen by commands", dict)
         self.found: set[str] = set()
         self.written: dict[str, tuple[list[str], list[str]]] = {}  # from which files and texts
         self.visited: set[tuple[str, ...]] = set()
@@ -108,6 +112,8 @@ class _Shell:
                 self.variables[arguments[1]] = [name for word in arguments[3:] for name in self.matches(word)]
             elif arguments[:1] and arguments[0] in _DECLARING:
                 self.assign(arguments)
+            elif bash.MARK not in "".join(arguments):
+                self.command(arguments, reads, texts)
             else:
                 for reading in islice(product(*map(self.readings, arguments)), _READINGS):
                     self.command([word for words in reading for word in words], reads, texts)

@@ -17,7 +17,7 @@ _PRELUDE = (
     "unset _ckptbuild_; exec </dev/null; "
 )
 
-_parse = lru_cache(maxsize=256)(Syntax)  # the commands of a matrix differ only in their values
+_parse = lru_cache(maxsize=8192)(Syntax)  # the commands of a matrix differ only in their values
 
 
 class Reference(NamedTuple):
@@ -39,12 +39,13 @@ class Script(str):
     """A command in pieces. As text it has its variables filled in and its references as typed, and is never run."""
 
     pieces: Sequence[Piece]
+    references: list[str]
     template: str  # the text, with a slot for each other piece, numbered by its place in `pieces`
 
     def __new__(cls, pieces: Sequence[Piece]) -> "Script":
-        if any("\0" in word for piece in pieces for word in ([piece] if isinstance(piece, str) else piece)):
+        if any("\0" in "".join(piece) for piece in pieces):
             raise Error("a command holds a NUL character, which bash cannot take", "remove it")
-        template = "".join(piece if isinstance(piece, str) else slot(index) for index, piece in enumerate(pieces))
+        template = "".join([piece if isinstance(piece, str) else slot(index) for index, piece in enumerate(pieces)])
 
         def shown(match: re.Match[str]) -> str:
             if isinstance(piece := pieces[int(match[1])], Reference):
@@ -55,14 +56,12 @@ class Script(str):
 
         script = super().__new__(cls, SLOT.sub(shown, template))
         script.pieces, script.template = pieces, template
+        script.references = list({piece.name: None for piece in pieces if isinstance(piece, Reference)})
         return script
 
     @property
     def syntax(self) -> Syntax:
         return _parse(self.template)
-
-    def references(self) -> list[str]:
-        return list(dict.fromkeys(piece.name for piece in self.pieces if isinstance(piece, Reference)))
 
     def variables(self) -> list[str]:
         """The shell variables that its own text reads, whether or not it also sets them."""

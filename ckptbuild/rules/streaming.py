@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from heapq import nsmallest
 from typing import TYPE_CHECKING, Any, cast
 
 from ckptbuild import formats
 from ckptbuild.engine.lock import Record, Row
 from ckptbuild.engine.target import Context, Input, Missing, Rank
+from ckptbuild.environment import typed
 from ckptbuild.errors import Error, NoCheckpoints, TooFew, suggest
 from ckptbuild.formats.description import Format, Weights
 from ckptbuild.options import BadOption
@@ -40,7 +41,7 @@ class Streaming(Rule):
         sliding = self.options.sliding
         self.end: int | None = sliding.given.get("end") if sliding else None  # the last step of a sliding window
         self.transient, self.is_final = not self.options.keep, self.end is not None and not self.after
-        self.in_cache = not self.transient
+        self.in_cache, self._keys = not self.transient, self.options.view(Weights).key
         if self.transient and self.publish:
             raise BadOption("publish", "an output that is not kept cannot be published", "remove 'keep'")
         if self.accumulates and (sliding or self.transient):
@@ -49,7 +50,7 @@ class Streaming(Rule):
             raise BadOption("output", "each window needs an output of its own", "put ${step} in it")
 
     def keys(self, member: Member) -> list[str]:
-        return list(self.options.view(Weights).key or member.source.key)
+        return list(self._keys or member.source.key)
 
     def work(self, context: Context, members: Sequence[Member], form: Format) -> "Work":
         """The action. Asking for it loads the tensor code, which a build with nothing to do never needs."""
@@ -66,7 +67,7 @@ class Streaming(Rule):
 
     def input(self, context: Context, member: Member, form: Format | None, *, whole: bool, **notes: Any) -> Input:
         """`whole` is for the checkpoint that gives the output its structure. Of the others only weights are read."""
-        if member.entry.path == self.outputs[0].parent.path:  # writing there would change it
+        if member.entry.path == os.path.dirname(self.outputs[0].path):  # writing there would change it
             raise Error(f"its output lies in {member.entry}, which it reads", "give it another 'output'")
         reading = [
             self.rule,
@@ -144,7 +145,13 @@ class Streaming(Rule):
         """The checkpoints that the keys pick. An output is never among them, so it may not displace one."""
         options = self.options
         ordered = ordered or bool(options.last or options.every or options.span or options.sliding)
-        found = [member for name in options.from_ for member in self._offered(context, name, ordered=ordered)]
+        # What an evaluation or an output that is not kept offers depends on this target's own record.
+        own = self.after and (options.best or any(context.workspace.targets[name].transient for name in self.after))
+        asked = options.from_, *map(typed, options.from_), ordered, self.name if own else ""
+        found = context.memo.once(
+            asked,
+            lambda: [member for name in options.from_ for member in self._offered(context, name, ordered=ordered)],
+        )
         if options.sliding and self.end is None:
             self.window_ends(context)
             raise TooFew("no checkpoint ends a full selection yet", "wait for more, or ask for fewer")
@@ -159,12 +166,11 @@ class Streaming(Rule):
             beside = (member.entry.name for member in found if member.entry.parent.path == output.parent.path)
             if series in map(family, beside):
                 raise Error(f"{output} is one of its inputs, and ckptbuild did not write it", "change 'output'")
-        return select.select(
-            self.root,
-            found,
-            options.replaced(last=options.last or 1) if newest and ordered else options,
-            ordered=ordered,
-        )
+        options = options.replaced(last=options.last or 1) if newest and ordered else options
+        keys = str([options.given.get(key) for key in select.Selection.fields])
+        return context.memo.once(
+            (asked, self.is_final, self.end, keys), partial(select.select, self.root, found, options, ordered=ordered)
+        )[:]
 
     def _offered(self, context: Context, name: str, *, ordered: bool) -> list[Member]:
         best, targets = self.options.best, meaning if isinstance(meaning := self.names[name], list) else []

@@ -19,7 +19,8 @@ from ckptbuild.storage.local import LocalStore
 Seen = dict[str, Stamp | None]
 
 _LOCAL = LocalStore()
-_PLAIN = re.compile(r"\w[^/]*(/\w[^/]*)*")  # relative, and in its normal form
+# A path in its normal form. Most are, and `os.path` is slow where a large graph has many.
+_PLAIN = re.compile(r"/?\w[^/]*(?:/\w[^/]*)*" if os.sep == "/" else "(?!)")
 
 
 def is_url(path: str) -> bool:
@@ -32,6 +33,10 @@ def store_of(path: str) -> Store:
     from ckptbuild.storage import remote
 
     return remote.store_of(path)
+
+
+def stamp_at(path: str) -> Stamp | None:
+    return (store_of(path) if "://" in path else _LOCAL).stamp(path)
 
 
 def _is_remote_root(path: str) -> bool:
@@ -52,8 +57,8 @@ def resolve(root: str, path: str) -> str:
     """A path as the user typed it, made absolute."""
     if is_url(path):
         return path.rstrip("/")
-    if _PLAIN.fullmatch(path) and os.sep == "/":  # most are, and a large graph has many
-        return os.path.join(root, path)
+    if _PLAIN.fullmatch(path):
+        return path if path[0] == "/" else f"{root.rstrip('/')}/{path}"
     full = os.path.join(root, os.path.expanduser(path))
     if ".." in path:  # after a link, it leads up from where the link leads
         head, up, tail = f"{full}/".rpartition("/../")
@@ -70,11 +75,24 @@ def relative(root: str, path: str) -> str:
     return (path[len(root) + 1 :] if inside else os.path.relpath(path, root)).replace(os.sep, "/")
 
 
+class RealPaths(dict[str, str]):
+    """Where each folder leads, through any links. Keys and values end in a separator."""
+
+    def __missing__(self, folder: str) -> str:
+        self[folder] = os.path.join(os.path.realpath(folder), "")
+        return self[folder]
+
+    def of(self, path: str) -> str:
+        """One spelling for a place, whichever links lead to its folder."""
+        cut = path.replace("/", os.sep).rfind(os.sep) + 1
+        return self[path[:cut]] + path[cut:]
+
+
 def verify(entries: Iterable["Entry"]) -> None:
     """Raise if anything seen through these entries has changed since."""
     refresh()
     for entry in entries:
-        if any(store_of(path).stamp(path) != stamp for path, stamp in entry.seen.items()):
+        if any(stamp_at(path) != stamp for path, stamp in entry.seen.items()):
             raise InputChanged(entry.label)
 
 
@@ -104,7 +122,7 @@ class Entry:
         full = resolve(root, path)
         if isinstance(path, environment.Filled):
             return cls(full, path.typed.removeprefix("./").rstrip("/"))
-        return cls(full, full if os.path.isabs(path) and not full.startswith(root + os.sep) else relative(root, full))
+        return cls(full, relative(root, full) if full.startswith(root + os.sep) or not os.path.isabs(path) else full)
 
     def __str__(self) -> str:
         return self.label
@@ -147,12 +165,12 @@ class Entry:
     def stamp(self) -> Stamp | None:
         """The stamp at the first look."""
         if self.path not in self.seen:
-            self.seen[self.path] = store_of(self.path).stamp(self.path)
+            self.seen[self.path] = stamp_at(self.path)
         return self.seen[self.path]
 
     def agrees_with(self, seen: Seen) -> bool:
         """Whether another look saw what this one does. If so, this one now rests on all of it too."""
-        now = {path: self.seen[path] if path in self.seen else store_of(path).stamp(path) for path in seen}
+        now = {path: self.seen[path] if path in self.seen else stamp_at(path) for path in seen}
         if now == seen:
             self.seen.update(seen)
         return now == seen

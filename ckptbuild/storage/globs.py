@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ckptbuild import environment
 from ckptbuild.storage.entries import Entry, resolve
@@ -22,33 +22,30 @@ def fixed_part(pattern: str) -> str:
     return "/".join(parts[:fixed]) or ("/" if fixed else "")
 
 
+def _wild_parts(pattern: str) -> list[str]:
+    return [part for part in pattern[len(fixed_part(pattern)) :].split("/") if part not in ("", ".")]
+
+
 def top_of(root: str, pattern: str) -> Entry:
     """The folder that all matches lie in."""
-    fixed = fixed_part(pattern)
-    top = Entry.at(root, fixed or ".")
-    if not isinstance(pattern, environment.Filled):
-        return top
-    return _as_typed(
-        top, top, pattern, len([part for part in pattern[len(fixed) :].split("/") if part not in ("", ".")])
-    )
+    top = Entry.at(root, fixed_part(pattern) or ".")
+    return _as_typed(top, top, pattern)
 
 
 def expand(root: str, pattern: str) -> list[Entry]:
     """What matches, sorted. `**` spans folders, and hidden names match only a pattern that starts with a dot."""
-    fixed = fixed_part(pattern)
-    parts = [part for part in pattern[len(fixed) :].split("/") if part not in ("", ".")]
-    top = Entry.at(root, fixed or ".")
-    found = {entry.path: entry for entry in _match(top, parts)}
-    if isinstance(pattern, environment.Filled):
-        return [_as_typed(found[path], top, pattern, len(parts)) for path in sorted(found)]
-    return [found[path].afresh() for path in sorted(found)]
+    top = Entry.at(root, fixed_part(pattern) or ".")
+    found = {entry.path: entry for entry in _match(top, _wild_parts(pattern))}
+    return [_as_typed(found[path], top, pattern) for path in sorted(found)]
 
 
-def _as_typed(match: Entry, top: Entry, pattern: environment.Filled, depth: int) -> Entry:
+def _as_typed(match: Entry, top: Entry, pattern: str) -> Entry:
     """A match with the label that the typed pattern gives it."""
+    if not isinstance(pattern, environment.Filled):
+        return match.afresh()
     typed = fixed_part(pattern.typed)
     if is_pattern(environment.expand(typed)):  # the wildcard is in a value
-        typed = pattern.typed + "/.." * depth
+        typed = pattern.typed + "/.." * len(_wild_parts(pattern))
     values = {name: os.environ[name] for name in environment.names(pattern.typed)}
     below = match.path.removeprefix(top.path).lstrip("/" + os.sep)
     return Entry(
@@ -66,19 +63,18 @@ def wildcard_texts(root: str, pattern: str) -> list[str]:
     return [entry.path[len(top) + 1 :].removeprefix(head).removesuffix(tail) or entry.name for entry in found]
 
 
-def may_reach(root: str, pattern: str, path: str) -> bool:
+def reach(root: str, pattern: str) -> Callable[[str], bool]:
     """Whether a path that may not exist yet matches, lies in a match, or is a folder that a match could lie in."""
-    top = resolve(root, fixed := fixed_part(pattern) or ".")
-    parts = [part for part in pattern.removeprefix(fixed).split("/") if part not in ("", ".")]
+    top, parts = resolve(root, fixed_part(pattern) or ".") + os.sep, _wild_parts(pattern)
 
-    def reaches(names: list[str], parts: list[str], spanning: bool) -> bool:
+    def reaches(names: list[str], parts: list[str], last: str, spanning: bool = False) -> bool:
         if not parts or not names:
-            return not parts or (not spanning and parts[0] != "**" and "." not in os.path.basename(path))
+            return not parts or (not spanning and parts[0] != "**" and "." not in last)
         if parts[0] == "**":
-            return reaches(names, parts[1:], True) or reaches(names[1:], parts, True)
-        return fnmatch.fnmatch(names[0], parts[0]) and reaches(names[1:], parts[1:], spanning)
+            return reaches(names, parts[1:], last, True) or reaches(names[1:], parts, last, True)
+        return fnmatch.fnmatch(names[0], parts[0]) and reaches(names[1:], parts[1:], last, spanning)
 
-    return path.startswith(top + os.sep) and reaches(path[len(top) + 1 :].split(os.sep), parts, False)
+    return lambda path: path.startswith(top) and reaches(names := path[len(top) :].split(os.sep), parts, names[-1])
 
 
 def _match(entry: Entry, parts: list[str], above: tuple[object, ...] = ()) -> Iterator[Entry]:

@@ -3,11 +3,12 @@
 import json
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from ckptbuild.progress import Progress, notice
 from ckptbuild.storage import durable
 from ckptbuild.storage.base import Stamp
-from ckptbuild.storage.entries import Entry, Seen, store_of
+from ckptbuild.storage.entries import Entry, Seen, stamp_at
 from ckptbuild.version import __version__
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ class Memo:
         self.entries: dict[str, tuple[Any, dict[str, Any]]] = {} if forgetful else self._load()
         self.recent: dict[str, tuple[Any, dict[str, Any]]] = {}  # too new to keep beyond this run
         self.listings: dict[object, Any] | None = None  # what paths stand for, while a build finds all fresh
+        self.answers: dict[object, tuple[Any, Progress]] = {}  # for `once`
         self.shared: dict[str, Any] = {}  # for what the targets of one build have open
         self.used: set[str] = set()
         self.dirty = False
@@ -46,7 +48,7 @@ class Memo:
         present = {} if seen is None else seen
         for path, stamp in stamps.items():
             if path not in present:
-                present[path] = store_of(path).stamp(path)
+                present[path] = stamp_at(path)
             if present[path] != (stamp and tuple(stamp)):
                 return None
         self.used.add(key)
@@ -60,6 +62,7 @@ class Memo:
                 return stamp.mtime < clock
             return not stamp.ctime or stamp.ctime < self.opened - SETTLING_NS
 
+        self.answers.clear()  # something was read, and they would keep it open
         if all(stamp is None or settled(stamp) for stamp in seen.values()):
             self.recent.pop(key, None)
             self.entries[key] = (value, dict(seen))
@@ -78,6 +81,23 @@ class Memo:
             self.put(key, value, own.seen)
             entry.seen.update(own.seen)
         return value
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """`compute()` and its notices, which targets share for as long as a build finds all fresh.
+
+        So at most one target that is to be made has the result, and its stamps are checked before that publishes.
+        """
+        if self.listings is None:
+            return compute()
+        value, progress = self.answers.get(key) or (None, Progress())
+        try:
+            if key not in self.answers:
+                with progress.active():
+                    self.answers[key] = (value := compute()), progress
+        finally:
+            for text in progress.notices:
+                notice(text, passing=text in progress.passing)
+        return cast(T, value)
 
     def save(self) -> None:
         if self.dirty and self.path:
