@@ -1,21 +1,34 @@
 """Times ckptbuild beside its peers, whole process against whole process, and prints a Markdown table."""
 
 import argparse
+import contextlib
 import itertools
 import os
 import re
 import shutil
-import statistics
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
-from rows import HERE, Entrant, rows
-from timing import claim_memory, evict, files_in, measure
+import memory
+import table
+from rows import rows
+from rows.entrants import floor
+from timing import measure, user_cache
 
 SETTLING = 3.1  # ckptbuild remembers nothing about a file that is newer than three seconds
-PATIENCE = 30  # seconds; an entrant that takes longer is timed only once
+PEER_PATIENCE = 8  # seconds; a peer whose timings add up to more is not timed again
+PATIENCE = 30  # the same for ckptbuild and the floor
+PROCESS_BYTES = 300e6  # what an interpreter with its libraries takes
+STRAY_BYTES = 20e6  # a warm timing reads less from the disk
+
+
+def settle():
+    settled = time.monotonic() + SETTLING
+    os.sync()
+    time.sleep(max(0, settled - time.monotonic()))
 
 
 def furnish(entrant, folder, run):
@@ -28,56 +41,78 @@ def furnish(entrant, folder, run):
     entrant.once(entrant, folder)
 
 
-def size_of_one(row, run):
-    return sum(map(os.path.getsize, files_in(run))) // row.data.count
-
-
 def time_once(row, entrant, folder, run):
     if entrant.before is None:
         furnish(entrant, folder, run)
-    elif folder.exists():
-        entrant.before(folder)
     else:
-        furnish(entrant, folder, run)
-        time.sleep(SETTLING)
-        measure(entrant.command, folder)
+        if not folder.exists():
+            furnish(entrant, folder, run)
+            settle()
+            measure(entrant.command, folder)
         entrant.before(folder)
     os.sync()  # nobody pays for another's unflushed writes
+    inputs = memory.size_of(run)
     if row.cold:
-        evict(run)
-    elif entrant.before is None:
-        measure([sys.executable, HERE / "peers/floor.py", "warming", 0, run], folder)
-    if entrant.before is None:
-        claim_memory(min(13 * size_of_one(row, run), 6 << 30))
-    return entrant.timer(entrant.command, folder)
+        memory.evict(run)
+    elif row.outputs:
+        measure(floor(0, 0).command, folder)
+    if row.outputs:
+        memory.claim(PROCESS_BYTES + (row.outputs + entrant.copies) * inputs / row.data.count + row.cold * inputs)
+    try:
+        return entrant.timer(entrant.command, folder)
+    finally:
+        if entrant.before is None:
+            shutil.rmtree(folder)
+
+
+def time_first(row, entrant, folder, run):
+    """It may be the only timing, so it does not count if it had to fill the page cache or the user's cache."""
+    cached = set(memory.files_in(user_cache().name))
+    timing = time_once(row, entrant, folder, run)
+    if (timing.read > STRAY_BYTES and not row.cold) or set(memory.files_in(user_cache().name)) - cached:
+        return time_once(row, entrant, folder, run)
+    return timing
 
 
 def time_row(row, run, scratch, repeats):
     """The entrants take turns, so that a slow minute falls on all of them."""
-    entrants = [row.ours, *row.peers]
+    entrants = [*row.ours, *row.peers]
     if row.floor:
-        size = size_of_one(row, run)
-        entrants.append(Entrant("floor", [sys.executable, HERE / "peers/floor.py", "out", size, "run"], {}))
-    timings = [[] for _ in entrants]
-    for _ in range(repeats):
+        entrants.append(floor(row.outputs, memory.size_of(run) // row.data.count))
+    samples = {entrant.name: [] for entrant in entrants}
+    for _ in range(min(repeats, row.most_repeats)):
         for index, entrant in enumerate(entrants):
-            if timings[index] and timings[index][0].seconds > PATIENCE:
-                continue
-            timings[index].append(time_once(row, entrant, scratch / str(index), run))
-            if entrant.before is None:
-                shutil.rmtree(scratch / str(index))
-    seconds = [statistics.median(timing.seconds for timing in own) for own in timings]
-    memory = [max(timing.megabytes for timing in own) for own in timings]
+            own = samples[entrant.name]
+            if sum(timing.seconds for timing in own) < (PEER_PATIENCE if entrant in row.peers else PATIENCE):
+                own.append((time_once if own else time_first)(row, entrant, scratch / str(index), run))
+    return samples
 
-    def beside(index):
-        ratio, goal = seconds[index] / seconds[0], entrants[index].goal
-        verdict = "" if goal is None or ratio >= goal else f", **under {goal}x**"
-        times = f"{ratio:.1f}x" if ratio >= 1 else f"{ratio:.2f}x"
-        return f"{entrants[index].name} {seconds[index]:.2f} s, {memory[index]:.0f} MB: {times}{verdict}"
 
-    floor = f"{seconds[-1]:.2f} s: {seconds[0] / seconds[-1]:.1f}x" if row.floor else ""
-    peers = "; ".join(beside(index + 1) for index in range(len(row.peers)))
-    return f"| {row.work} | {row.data} | {seconds[0]:.2f} s, {memory[0]:.0f} MB | {peers} | {floor} |"
+@contextlib.contextmanager
+def reported(what, failures):
+    """Says how long a step took. One that fails does not end the run."""
+    began = time.monotonic()
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        failures.append(what)
+        what = f"FAILED: {what}"
+    print(f"{time.monotonic() - began:6.1f} s  {what}", file=sys.stderr, flush=True)
+
+
+def time_group(data, group, options, failures):
+    """Rows that share their data, which is deleted after them."""
+    with tempfile.TemporaryDirectory() as home:
+        run = Path(options.keep or home).resolve() / "-".join(map(str, data))
+        if not run.exists():
+            with reported(f"generating {data}", failures):
+                data.generated(run)
+                settle()
+        for row in group if run.exists() else ():
+            row = row._replace(peers=[peer for peer in row.peers if not re.search(options.without, peer.name)])
+            with reported(row, failures), tempfile.TemporaryDirectory() as scratch:
+                print(table.line(row, time_row(row, run, Path(scratch), options.repeats)), flush=True)
 
 
 def main():
@@ -87,24 +122,22 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="timings to take the median of (default: 3)")
     parser.add_argument("--without", default="^$", help="a regex for the peers to leave out")
     parser.add_argument("--gpu", action="store_true", help="add the rows that need CUDA")
+    parser.add_argument("--small", action="store_true", help="use tiny models, only to see that the rows work")
     parser.add_argument("--keep", type=Path, help="a folder to keep the data in, for the next run")
-    args = parser.parse_args()
-    chosen = [row for row in rows(args.gpu) if re.search(args.pattern, str(row))]
-    if args.list:
+    options = parser.parse_args()
+    chosen = [row for row in rows(options.gpu) if re.search(options.pattern, str(row))]
+    if options.list:
         print(*chosen, sep="\n")
         return
-    print("| work | data | ckptbuild | peers, and how much faster ckptbuild is | floor, and how much slower |")
-    print("| --- | --- | --- | --- | --- |")
-    for data, group in itertools.groupby(chosen, lambda row: row.data):
-        with tempfile.TemporaryDirectory() as home:
-            run = Path(args.keep or home).resolve() / "-".join(map(str, data))
-            if not run.exists():
-                measure([sys.executable, HERE / data.generator, run, *data], home)
-                time.sleep(SETTLING)
-            for row in group:
-                peers = [peer for peer in row.peers if not re.search(args.without, peer.name)]
-                with tempfile.TemporaryDirectory() as scratch:
-                    print(time_row(row._replace(peers=peers), run, Path(scratch), args.repeats), flush=True)
+    if options.small:
+        chosen = [row._replace(data=row.data.small) for row in chosen]
+    print(table.HEADER, flush=True)
+    failures = []
+    with reported("in all", failures):
+        for data, group in itertools.groupby(chosen, lambda row: row.data):
+            time_group(data, group, options, failures)
+    if failures:
+        sys.exit("\n  ".join(["failed:", *map(str, failures)]))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ import tempfile
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
 import numpy as np
+from data import Data
+from timing import isolated
 
 SUFFIXES = {"safetensors": ".safetensors", "torch": ".pt", "npz": ".npz", "npy": ".npy", "tf_checkpoint": ""}
 # A small parent, since a child's peak memory starts at that of the process that made it.
@@ -30,7 +32,7 @@ print(usage.ru_utime, usage.ru_stime, usage.ru_maxrss / (1e6 if sys.platform == 
 
 def run(*arguments, label=""):
     shutil.rmtree(".ckptbuild", ignore_errors=True)  # so nothing is remembered, and an output may be an input
-    printed = subprocess.run([sys.executable, "-c", METER, *arguments], check=True, stdout=subprocess.PIPE).stdout
+    printed = subprocess.check_output([sys.executable, "-c", METER, *arguments], env=isolated("."))
     user, system, megabytes = map(float, printed.split())
     if label:
         print(f"{label:52} {user:5.1f} s user {system:5.1f} s system {megabytes:6.0f} MB", flush=True)
@@ -62,18 +64,15 @@ def convert(source, stem, kind, label=""):
 
 
 def tensors():
-    from safetensors.numpy import save_file
-
-    for count in (10_000, 100_000):
-        for step in (1, 2):
-            state = {f"layers.{n}.weight": np.full(16, n + step, np.float32) for n in range(count)}
-            save_file(state, f"source-{count}-{step}")
+    for model, count in (("10k_tensors", 10_000), ("100k_tensors", 100_000)):
+        sources = sorted(Data(model, "float32", "safetensors", 2).generated(model).iterdir())
+        names = ["layers.0.weight", f"layers.{count - 1}.weight"]
+        expected = np.mean([loaded(source, "safetensors", names) for source in sources], axis=0, dtype=np.float64)
         for kind in ("safetensors", "torch", "npz", "tf_checkpoint"):
-            inputs = [convert(f"source-{count}-{step}", f"{count}-{step}", kind) for step in (1, 2)]
+            inputs = [convert(source, f"{count}-{step}", kind) for step, source in enumerate(sources, 1)]
             output = f"mean-{count}{SUFFIXES[kind]}"
             run("average", *inputs, "-o", output, label=f"mean of 2 inputs of {count:,} tensors, {kind}")
-            first, last = loaded(output, kind, ["layers.0.weight", f"layers.{count - 1}.weight"])
-            assert (first == 1.5).all() and (last == count + 0.5).all()
+            assert np.array_equal(loaded(output, kind, names), expected.astype(np.float32))
 
 
 def inputs():

@@ -21,9 +21,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-from timing import measure
+from data import Data
+from timing import CKPTBUILD, isolated, measure
 
-CKPTBUILD = [sys.executable, "-m", "ckptbuild"]
 MANIFEST = "sources: {{run: '{}'}}\naverages:\n  mean: {{from: run, optimizer: drop, output: mean.pt}}\n"
 OBJECT = (
     "<Contents><Key>{}</Key><Size>{}</Size><ETag>1</ETag><LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
@@ -107,7 +107,8 @@ def on_dask(command, folder):
     options = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
 
     def start(*arguments, ready):
-        cluster.append(process := psutil.Popen([*dask, *arguments, *options], stderr=subprocess.PIPE, text=True))
+        process = psutil.Popen([*dask, *arguments, *options], env=isolated(folder), stderr=subprocess.PIPE, text=True)
+        cluster.append(process)
         next(line for line in process.stderr if ready in line)
         threading.Thread(target=process.stderr.read, daemon=True).start()
 
@@ -160,15 +161,6 @@ def report(results, weights):
     print(f"\nWith the delay, it keeps {times[1] / times[2]:.0%} of its speed.")
 
 
-def generated(run, *description):
-    """The folder of a run, which is made if it is not there."""
-    if not (run := run.resolve()).exists():
-        subprocess.run(
-            [sys.executable, Path(__file__).with_name("generate.py"), run, *map(str, description)], check=True
-        )
-    return run
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="124M", help="as in generate.py (default: %(default)s)")
@@ -177,7 +169,7 @@ def main():
     parser.add_argument("--run", type=Path, help="where to keep the checkpoints; made if it is not there")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        run = generated(options.run or Path(scratch, "run"), options.model, "float32", "adam", options.count)
+        run = Data(options.model, "float32", "adam", options.count).generated(options.run or Path(scratch, "run"))
         files = list(run.iterdir())
         tensors = json.loads(subprocess.check_output([*CKPTBUILD, "inspect", files[0], "--json"]))["tensors"]
         weights = len(files) * sum(tensor["size"] for tensor in tensors if tensor["role"] == "weight")

@@ -7,8 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from remote import CKPTBUILD, Server, generated
-from timing import measure
+from data import Data
+from remote import Server
+from timing import CKPTBUILD, measure
 
 MANIFEST = """
 averages:
@@ -23,7 +24,7 @@ def main():
     parser.add_argument("--run", type=Path, help="where to keep the checkpoints; made if it is not there")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        run = generated(options.run or Path(scratch, "run"), options.model, "bfloat16", "safetensors", 20)
+        run = Data(options.model, "bfloat16", "safetensors", 20).generated(options.run or Path(scratch, "run"))
         stored, server, first = sum(file.stat().st_size for file in run.iterdir()), Server(run), None
         server.delay = 0.03
         print("| source | built | time | peak memory | bytes sent / inputs |\n" + "| --- " * 5 + "|")

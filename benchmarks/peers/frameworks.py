@@ -23,7 +23,7 @@ def load(kind, path):
             from safetensors.torch import load_file
 
             return load_file(path)
-        case "hf":
+        case "hf" | "shards":
             shards = sorted(name for name in os.listdir(path) if name.endswith(".safetensors"))
             return {k: v for name in shards for k, v in load("safetensors", f"{path}/{name}").items()}
         case "dcp":

@@ -7,8 +7,6 @@ import sys
 
 import torch
 
-output, device, listed, *paths = sys.argv[1:]
-
 
 def load(path):
     if path.endswith(".safetensors"):
@@ -19,21 +17,26 @@ def load(path):
     return state.get("model", state)
 
 
-weights = [float(weight) for weight in listed.split(",")]
-total = {}
-for path, weight in zip(paths, weights, strict=True):
-    state = load(path)
-    for name, tensor in state.items():
-        if name in total:
-            total[name].add_(tensor.to(device), alpha=weight)
-        else:
-            total[name] = tensor.to(device, torch.float32, copy=True)
-            if weight != 1:
-                total[name].mul_(weight)
-result = {name: tensor.div_(sum(weights)).to(state[name].dtype).cpu() for name, tensor in total.items()}
-if output.endswith(".safetensors"):
-    from safetensors.torch import save_file
+def average(paths, weights, output, device="cpu"):
+    total = {}
+    for path, weight in zip(paths, weights, strict=True):
+        state = load(path)
+        for name, tensor in state.items():
+            if name in total:
+                total[name].add_(tensor.to(device), alpha=weight)
+            else:
+                total[name] = tensor.to(device, torch.float32, copy=True)
+                if weight != 1:
+                    total[name].mul_(weight)
+    result = {name: tensor.div_(sum(weights)).to(state[name].dtype).cpu() for name, tensor in total.items()}
+    if output.endswith(".safetensors"):
+        from safetensors.torch import save_file
 
-    save_file(result, output)
-else:
-    torch.save(result, output)
+        save_file(result, output)
+    else:
+        torch.save(result, output)
+
+
+if __name__ == "__main__":
+    output, device, listed, *paths = sys.argv[1:]
+    average(paths, [float(weight) for weight in listed.split(",")], output, device)

@@ -1,0 +1,19 @@
+"""What is timed: each row is some data, ckptbuild's ways to do a job on it, and the peers' ways."""
+
+from rows import choosing, formats, means, merges, rebuilds, stores
+
+
+def by_data(*subjects):
+    """Rows that share their data are next to each other, so that it is generated once."""
+    groups = {}
+    for subject in subjects:
+        for row in subject:
+            groups.setdefault(row.data, []).append(row)
+    return [row for group in groups.values() for row in group]
+
+
+def rows(gpu):
+    """The goals that are hardest to meet come first."""
+    first = [means.near_the_floor(), means.awkward_shapes(), rebuilds.at_scale(), merges.rows(), means.beyond_memory()]
+    rest = [means.rows(), choosing.rows(), rebuilds.rows(), formats.rows(), stores.rows()]
+    return by_data(*first) + by_data(*rest, means.on_a_gpu() if gpu else ())
