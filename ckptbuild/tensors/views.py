@@ -1,10 +1,13 @@
 """A tensor seen through an offset and strides, as PyTorch stores one."""
 
 from functools import lru_cache
+from itertools import pairwise
 
 from ckptbuild import limits
 from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors.tensor import Shape, Tensor, Unpacked
+from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, Unpacked
+
+_LONGEST_ROW = BLOCK // 4  # the row in which a block ends is read twice
 
 
 @lru_cache(maxsize=1024)
@@ -52,14 +55,50 @@ class View(Tensor):
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         if self.contiguous:
             return self.base.read(self.offset + start, self.offset + stop, scratch)
+        if self._reads_by_rows():
+            return self._read_rows(start, stop, scratch)
         # Any block may need elements from all over the base.
         whole = self.gathered.for_reading(stop - start, lambda: self._gather(scratch))
         return whole[start * self.dtype.size : stop * self.dtype.size]
 
+    def _reads_by_rows(self) -> bool:
+        """Whether its rows are short and only the inside of each is out of order, as with `channels_last`."""
+        in_order = 0 < self.span == self.count == self.strides[0] * self.shape[0]
+        return in_order and self.strides[0] <= _LONGEST_ROW and _is_cheap_to_reread(self.base)
+
+    def _read_rows(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+        size, row = self.dtype.size, self.strides[0]
+        first, last = start - start % row, stop + -stop % row
+        out = scratch.take((last - first) * size)
+        mark = scratch.used
+        stored = scratch.take(len(out))
+        floor = scratch.used
+        # The block is read by itself, since only a whole one counts towards the base's digest.
+        for low, high in pairwise(dict.fromkeys((first, start, stop, last))):
+            part = self.base.read(self.offset + low, self.offset + high, scratch)
+            stored[(low - first) * size : (high - first) * size] = part
+            scratch.used = floor
+        self._reorder(stored, ((last - first) // row, *self.shape[1:]), out)
+        scratch.used = mark
+        return out[(start - first) * size : (stop - first) * size]
+
     def _gather(self, scratch: Scratch) -> memoryview:
         import numpy as np
 
-        size, span = self.dtype.size, View(self.base, (self.span,), self.offset, (1,)).load(scratch)
-        strides = [step * size if length > 1 else 0 for step, length in zip(self.strides, self.shape, strict=True)]
+        out = np.empty(self.nbytes, np.uint8).data
+        self._reorder(View(self.base, (self.span,), self.offset, (1,)).load(scratch), self.shape, out)
+        return out
+
+    def _reorder(self, stored: memoryview | bytearray, shape: Shape, out: memoryview) -> None:
+        import numpy as np
+
+        size = self.dtype.size
+        strides = [step * size if length > 1 else 0 for step, length in zip(self.strides, shape, strict=True)]
         element = f"u{size}" if size <= 8 else f"V{size}"
-        return np.ndarray(self.shape, element, span, strides=strides).copy().reshape(-1).view(np.uint8).data
+        np.copyto(np.ndarray(shape, element, out), np.ndarray(shape, element, stored, strides=strides))
+
+
+def _is_cheap_to_reread(tensor: Tensor) -> bool:
+    """Unlike one that is computed, compressed or remote."""
+    file = getattr(tensor, "file", None)
+    return not tensor.inputs and tensor.seekable and not (file and file.remote)
