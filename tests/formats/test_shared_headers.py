@@ -1,5 +1,7 @@
 """Files with the same header share what was parsed from it, and nothing else."""
 
+import h5py
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -50,3 +52,34 @@ def test_views_and_nested_numbers_are_of_their_own_file(tmp_path):
     for step, checkpoint in [(step, read(tmp_path / str(step))) for step in (1, 2)]:
         assert checkpoint.values["log"]["losses"][0].number() == 7 * step
         assert memoryview(checkpoint.items["a.weight"].tensor.load()).cast("f")[1] == 3 * step
+
+
+def save_hdf5(path, step, name="dense", **storing):
+    with h5py.File(path, "w") as file:
+        file.create_group("layers/dense/vars").attrs["name"] = name
+        file.create_dataset("layers/dense/vars/0", data=np.full((2, 3), step, "float32"), **storing)
+        file["optimizer/vars/0"] = np.int64(-step)
+    return path
+
+
+def test_hdf5_files_that_differ_only_in_their_tensors_are_parsed_once(tmp_path):
+    first, second = (read(save_hdf5(tmp_path / str(step), step)) for step in (1, 2))
+    assert first.native.nodes is second.native.nodes
+    for step, checkpoint in enumerate((first, second), 1):
+        assert checkpoint.values == {"iterations": -step}
+        assert checkpoint.items["layers/dense/vars/0"].tensor.load() == np.full(6, step, "float32").tobytes()
+
+
+def test_an_hdf5_file_of_the_same_size_keeps_its_own_attributes(tmp_path):
+    paths = [save_hdf5(tmp_path / name, 1, name) for name in ("first", "other")]
+    assert paths[0].stat().st_size == paths[1].stat().st_size
+    assert [read(path).native.nodes["layers/dense/vars"].attributes["name"].data for path in paths] == [
+        b"first",
+        b"other",
+    ]
+
+
+def test_chunked_hdf5_datasets_are_read_from_their_own_file(tmp_path):
+    for step in (1, 2):
+        checkpoint = read(save_hdf5(tmp_path / str(step), step, chunks=(1, 3)))
+        assert checkpoint.items["layers/dense/vars/0"].tensor.load() == np.full(6, step, "float32").tobytes()

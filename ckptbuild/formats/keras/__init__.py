@@ -36,13 +36,8 @@ def read(entry: Entry) -> Checkpoint:
         raise BadFile(entry, "one shard of sharded Keras weights, not the model", f"name their index, {index}")
     file = entry.open()
     if file.read(0, 2) == b"PK":
-        contents = archive.read(file)
-        tree, config, files, suffix = (
-            hdf5.read(contents.tree, contents.checked),
-            contents.config,
-            contents.rest,
-            ".keras",
-        )
+        unpacked, checked, config, files = archive.read(file)
+        tree, suffix = hdf5.read(unpacked, checked), ".keras"
     else:
         tree = shards.read(entry) if file.read(0, 1) == b"{" else hdf5.read(file, file)
         config, files, suffix = b"", {}, ""

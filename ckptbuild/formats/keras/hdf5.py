@@ -2,9 +2,11 @@
 
 import struct
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
@@ -13,10 +15,11 @@ from ckptbuild.extras import require
 from ckptbuild.storage.base import File
 from ckptbuild.tensors.dtypes import BFLOAT16, DTYPES, DType
 from ckptbuild.tensors.sources import Stored
-from ckptbuild.tensors.tensor import Tensor, as_shape
+from ckptbuild.tensors.tensor import Shape, Tensor, as_shape
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _OPAQUE = "V2"  # HDF5 has no bfloat16 of its own: Keras stores two opaque bytes
+_KEPT_BYTES = 4 << 20
 
 
 class Hdf5Value(NamedTuple):
@@ -43,6 +46,7 @@ class Hdf5Tree(NamedTuple):
     counters: dict[str, int]  # the integer scalars
 
 
+@cache
 def _h5py() -> Any:
     return require("h5py", "keras")
 
@@ -101,8 +105,57 @@ class _Opened:
         return part.astype(part.dtype.newbyteorder("<"), copy=False)
 
 
+class _Outline(NamedTuple):
+    """A file's tree, and the bytes that it was parsed from: all that lie around its tensors."""
+
+    nodes: dict[str, Hdf5Node]
+    places: dict[str, tuple[DType, Shape, int]]  # each tensor's type, shape and offset
+    gaps: list[tuple[int, bytes]]
+
+    def fits(self, file: File) -> bool:
+        return all(file.read(offset, len(data)) == data for offset, data in self.gaps)
+
+
+@lru_cache(maxsize=16)
+def _outlines(size: int) -> deque[_Outline]:
+    """Of the last files of this size. The files of one run differ only in their tensors, and h5py is slow."""
+    return deque(maxlen=4)
+
+
 def read(file: File, checked: File) -> Hdf5Tree:
     """`checked` is the same file, as tensors should read it."""
+    known = _outlines(file.size)
+    if outline := next((one for one in tuple(known) if one.fits(file)), None):
+        tensors: dict[str, Tensor] = {
+            path: Stored(dtype, shape, checked, offset) for path, (dtype, shape, offset) in outline.places.items()
+        }
+        tree = Hdf5Tree(outline.nodes, tensors, {})
+    else:
+        tree = _parse(file, checked)
+        known.extendleft(_outline(file, tree))
+    for path, tensor in tree.tensors.items():
+        if type(tensor) is Stored and _is_counter(tensor):
+            data = file.read(tensor.offset, tensor.nbytes)
+            tree.counters[path] = int.from_bytes(data, "little", signed=tensor.dtype.name.startswith("int"))
+    return tree
+
+
+def _is_counter(tensor: Tensor) -> bool:
+    return tensor.dtype.kind == "int" and not tensor.shape
+
+
+def _outline(file: File, tree: Hdf5Tree) -> Iterator[_Outline]:
+    """None if the library must read a tensor, or if there is too much to keep."""
+    stored = {path: tensor for path, tensor in tree.tensors.items() if type(tensor) is Stored}
+    ranges = sorted((tensor.offset, tensor.offset + tensor.nbytes) for tensor in stored.values())
+    gaps = [(end, start - end) for (_, end), (start, _) in pairwise([(0, 0), *ranges, (file.size, 0)]) if start != end]
+    sizes = [size for _, size in gaps]
+    if len(stored) == len(tree.tensors) and min(sizes, default=0) > 0 and sum(sizes) <= _KEPT_BYTES:
+        places = {path: (tensor.dtype, tensor.shape, tensor.offset) for path, tensor in stored.items()}
+        yield _Outline(tree.nodes, places, [(offset, file.read(offset, size)) for offset, size in gaps])
+
+
+def _parse(file: File, checked: File) -> Hdf5Tree:
     tree = Hdf5Tree({}, {}, {})
     # The library writes its tree last, so a file that is still being written looks broken, not short.
     with _translating(file, Unfinished, "truncated or damaged"):
@@ -110,12 +163,13 @@ def read(file: File, checked: File) -> Hdf5Tree:
         for path, node in _walk(file, opened.root, "", set()):
             if len(tree.nodes) > limits.TENSORS:
                 raise limits.Exceeded(limits.TENSORS, "groups and datasets")
-            attributes = {name: _value(node.attrs, name, node.attrs.get_id(name).dtype) for name in node.attrs}
+            attrs: Any = node.attrs if _h5py().h5a.get_num_attrs(node.id) else {}
+            attributes = {name: _value(attrs, name, attrs.get_id(name).dtype) for name in attrs}
             if isinstance(node, _h5py().Group):
                 tree.nodes[path] = Hdf5Node(attributes)
             elif tensor := _tensor(opened, checked, path, node):
                 tree.nodes[path], tree.tensors[path] = Hdf5Node(attributes, node.dtype), tensor
-                if tensor.dtype.kind == "int" and not tensor.shape:
+                if type(tensor) is not Stored and _is_counter(tensor):
                     tree.counters[path] = int(node[()])
             else:
                 tree.nodes[path] = Hdf5Node(attributes, node.dtype, _value(node, (), node.dtype))
@@ -130,20 +184,26 @@ def _walk(file: File, group: Any, path: str, seen: set[Any]) -> Iterator[tuple[s
         raise limits.Exceeded(limits.NESTING, "levels of nesting")
     seen.add(group.id)
     yield path, group
-    for name in sorted(group):
-        inner = f"{path}/{name}" if path else name
+    names: list[bytes] = []  # the low-level calls take a third of the time
+    group.id.links.iterate(names.append)
+    for name in sorted(names):
+        inner = f"{path}/{name.decode()}" if path else name.decode()
         # Looking at a link does not follow it.
-        node = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
-        if isinstance(node, h5py.Group):
-            yield from _walk(file, node, inner, seen)
-        elif isinstance(node, h5py.Dataset) and not node.external and not node.is_virtual:
-            yield inner, node
+        node = h5py.h5o.open(group.id, name) if group.id.links.get_info(name).type == h5py.h5l.TYPE_HARD else None
+        if isinstance(node, h5py.h5g.GroupID):
+            yield from _walk(file, h5py.Group(node), inner, seen)
+        elif isinstance(node, h5py.h5d.DatasetID) and _is_inside(dataset := h5py.Dataset(node, readonly=True)):
+            yield inner, dataset
         else:
             raise BadFile(
                 file.label,
                 f"'{inner}' is a link or a dataset kept elsewhere, which could lead outside the file",
                 "save the model again with Keras",
             )
+
+
+def _is_inside(dataset: Any) -> bool:
+    return not dataset.external and not dataset.is_virtual
 
 
 def _value(holder: Any, key: Any, dtype: Any) -> Hdf5Value:
@@ -187,6 +247,7 @@ def _brain_float() -> Any:
     return kind
 
 
+@lru_cache(maxsize=64)
 def _type(dtype: DType, before: Any) -> Any:
     """The HDF5 type that holds a tensor's bytes as they are. `before` is its type in the input."""
     import numpy as np
