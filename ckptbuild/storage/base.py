@@ -128,8 +128,8 @@ class Store(Protocol):
     def commit(self, path: str) -> str | None:
         """The revision of a repository at which a path is read."""
 
-    def upload(self, source: str, path: str, *, private: bool = False) -> None:
-        """Copy a local file to `path`, which appears whole or not at all. On a disk, `private` bars other users."""
+    def upload(self, source: str | bytes, path: str, *, private: bool = False) -> None:
+        """Put a local file or bytes at `path`, whole or not at all. On a disk, `private` bars other users."""
 
     def remove(self, path: str) -> None:
         """Delete a file, if it is there."""

@@ -98,12 +98,7 @@ def verify(entries: Iterable["Entry"]) -> None:
 
 def upload_json(entry: "Entry", value: object) -> None:
     """Put a small file in any store, where it appears whole or not at all."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory() as folder:
-        with open(path := os.path.join(folder, "note"), "w", encoding="utf-8") as file:
-            json.dump(value, file)
-        store_of(entry.path).upload(path, entry.path)
+    store_of(entry.path).upload(json.dumps(value).encode(), entry.path)
 
 
 class Entry:

@@ -83,7 +83,7 @@ class LocalStore:
     def commit(self, path: str) -> str | None:
         return None
 
-    def upload(self, source: str, path: str, *, private: bool = False) -> None:
+    def upload(self, source: str | bytes, path: str, *, private: bool = False) -> None:
         import shutil
 
         from ckptbuild.storage import durable
@@ -91,7 +91,11 @@ class LocalStore:
         with durable.replacing(path) as staged:
             if private:
                 os.close(os.open(staged, os.O_CREAT | os.O_WRONLY, 0o600))
-            shutil.copyfile(source, staged)
+            if isinstance(source, str):
+                shutil.copyfile(source, staged)
+            else:
+                with open(staged, "wb") as file:
+                    file.write(source)
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):

@@ -88,11 +88,12 @@ class Bucket:
     def commit(self) -> str | None:
         return None
 
-    def upload(self, source: str, key: str) -> None:
-        part = max(_PART, os.path.getsize(source) // _PARTS)
+    def upload(self, source: str | bytes, key: str) -> None:
+        content, size = (Path(source), os.path.getsize(source)) if isinstance(source, str) else (source, len(source))
+        part = max(_PART, size // _PARTS)
         options = {"chunk_size": part, "max_concurrency": max(1, _UPLOADING // part)}
         with _one_upload:
-            self._persist(lambda: self.client.put(key, Path(source), **options), key)
+            self._persist(lambda: self.client.put(key, content, **options), key)
 
     def remove(self, key: str) -> None:
         def attempt() -> None:

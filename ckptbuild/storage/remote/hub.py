@@ -118,7 +118,7 @@ class Repository:
     def commit(self) -> str | None:
         return self._present().commit
 
-    def upload(self, source: str, key: str) -> None:
+    def upload(self, source: str | bytes, key: str) -> None:
         self.remove(key)
 
     def remove(self, key: str) -> None:

@@ -30,7 +30,7 @@ class Provider(Protocol):
 
     def commit(self) -> str | None: ...
 
-    def upload(self, source: str, key: str) -> None: ...
+    def upload(self, source: str | bytes, key: str) -> None: ...
 
     def remove(self, key: str) -> None: ...
 
@@ -100,7 +100,7 @@ class RemoteStore:
     def commit(self, path: str) -> str | None:
         return self.provider.commit()
 
-    def upload(self, source: str, path: str, *, private: bool = False) -> None:
+    def upload(self, source: str | bytes, path: str, *, private: bool = False) -> None:
         self.provider.upload(source, self._key(path))
         self._outdate(self._key(path))
 
