@@ -99,3 +99,10 @@ def test_json_lines_may_nest_and_have_comments(log):
 def test_a_row_is_never_lost_in_silence(log, text, message):
     with pytest.raises(BadFile, match=message):
         tables.read(log(text), "loss")
+
+
+@pytest.mark.parametrize(("header", "row"), [("step,loss,late\n", "{},1,{}\n"), ("", '{{"step": {}, "late": "{}"}}\n')])
+def test_a_long_log_gives_each_of_its_few_scores(log, header, row):
+    scores = {step: step / 8 for step in (0, 49, 50, 51, 120, 199)}
+    entry = log(header + "".join(row.format(step, scores.get(step, "")) for step in range(200)))
+    assert tables.read(entry, "late") == [{"step": step, "score": score} for step, score in scores.items()]

@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from ckptbuild import limits
@@ -35,6 +36,7 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*")
 _CUT_NUMBER = re.compile(r"[-+]?(\.|[\d.]+e[-+]?|n|i|in)?", re.IGNORECASE)  # also the start of nan or inf
 _SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|eval(uation)?|dev|test", re.IGNORECASE)
 _COMMENT = ("#", "//")
+_SAMPLE = 50  # lines in which a column must say train or val, if it is to count
 
 
 class Row(TypedDict):
@@ -63,7 +65,7 @@ def columns(entry: Entry) -> list[str]:
 
 def read(entry: Entry, column: str) -> list[Row]:
     """The rows that have a value in this column and name a file, a step or an epoch, in the file's order."""
-    names, lines = _load(entry)
+    names, lines = _load(entry, column)
     if not lines:
         return []
     keys = _keys(names)
@@ -104,7 +106,7 @@ def _keys(names: list[str]) -> dict[str, str]:
     return {kind: choices[0] for kind, choices in found.items() if choices}
 
 
-def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
+def _load(entry: Entry, column: str | None = None) -> tuple[list[str], list[_Line]]:
     if not entry.is_file():
         raise BadFile(entry, "no such metrics file", "check 'metrics' on the source")
     try:
@@ -112,7 +114,7 @@ def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
         lines = io.StringIO(codecs.getincrementaldecoder("utf-8-sig")().decode(entry.read()), newline="").readlines()
         starts = [line.lstrip()[0] for line in lines if _has_content(line)]
         if starts[:1] != ["{"] and (header := _csv_header(lines)):
-            return _by_split(header.names, list(_csv_lines(entry, lines, header)))
+            return _by_split(header.names, _needed(_csv_lines(entry, lines, header), column))
     except UnicodeError as error:
         raise BadFile(entry, "not UTF-8 text", "save it again as UTF-8") from error
     except csv.Error as error:
@@ -121,13 +123,29 @@ def _load(entry: Entry) -> tuple[list[str], list[_Line]]:
         raise BadFile(entry, "a JSON array, and not JSON Lines", "write one object on each line")
     if starts and "{" not in starts:
         raise BadFile(entry, "no header names a step, epoch or file column", "add one")
-    objects = list(_json_lines(entry, lines))
-    return _by_split(list(dict.fromkeys(name for line in objects for name in line.cells)), objects)
+    names: dict[str, Any] = {}
+    objects = _needed(_json_lines(entry, lines, names), column)
+    return _by_split(list(names), objects)
+
+
+def _needed(lines: Iterator[_Line], column: str | None) -> list[_Line]:
+    """Most lines of a long log lack the score, and would only fill the memory. The first few and the last stay."""
+    kept = list(islice(lines, _SAMPLE))
+    all_count = _split_column(kept)
+    for line in lines:
+        if not (all_count or len(kept) == _SAMPLE or (column is not None and kept[-1].text(column))):
+            kept.pop()
+        kept.append(line)
+    return kept
+
+
+def _split_column(lines: list[_Line]) -> str:
+    return next((name for line in lines[:_SAMPLE] for name in line.cells if _SPLIT.fullmatch(line.text(name))), "")
 
 
 def _by_split(names: list[str], lines: list[_Line]) -> tuple[list[str], list[_Line]]:
     """Where a column says train or val, a score that both kinds of row have becomes `train/loss` and `val/loss`."""
-    split = next((name for line in lines[:50] for name in line.cells if _SPLIT.fullmatch(line.text(name))), "")
+    split = _split_column(lines)
     kinds: dict[str, dict[str, None]] = {name: {} for name in names if name != split and normal(name) not in _KEY_NAMES}
     for line in lines if split else ():
         for name in filter(line.text, kinds if line.text(split) else ()):
@@ -148,12 +166,13 @@ def _is_terminated(line: str) -> bool:
     return line.endswith(("\n", "\r"))
 
 
-def _json_lines(entry: Entry, lines: list[str]) -> Iterator[_Line]:
-    """An object that closes is whole, with or without a newline."""
+def _json_lines(entry: Entry, lines: list[str], names: dict[str, Any]) -> Iterator[_Line]:
+    """An object that closes is whole, with or without a newline. `names` gathers their keys."""
     for number, line in enumerate(lines, 1):
         try:
             if _has_content(line):
-                yield _Line(number, dict(_flat(json.loads(line))))
+                names |= (cells := dict(_flat(json.loads(line))))
+                yield _Line(number, cells)
         except limits.Exceeded as error:
             raise BadFile(f"{entry}:{number}", error, "shorten it") from error
         except (ValueError, AttributeError, RecursionError) as error:
