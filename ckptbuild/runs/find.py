@@ -12,7 +12,7 @@ from ckptbuild import formats
 from ckptbuild.errors import BadFile, InputChanged, NoCheckpoints, Unfinished, listing, suggest
 from ckptbuild.formats import files
 from ckptbuild.formats.files import INDEX, SHARD, STATE, UNUSABLE, as_prefix
-from ckptbuild.runs import names, trainers
+from ckptbuild.runs import bystanders, names, trainers
 from ckptbuild.runs.names import family
 from ckptbuild.runs.save import Save
 from ckptbuild.storage import globs
@@ -112,7 +112,7 @@ class _Scan:
 
     def kind(self, entry: Entry) -> str:
         try:
-            return self.memo.recall("kind", entry, files.kind)
+            return self.memo.recall(bystanders.KIND, entry, files.kind)
         except (Unfinished, InputChanged):  # it vanished, or is growing
             return ""
 
@@ -132,7 +132,11 @@ class _Scan:
     def _inside(self, folder: Entry, depth: int) -> list[Entry]:
         is_model = self.kind(folder) not in ("", UNUSABLE)  # then its own files are left alone
         every = _labelled(folder) if is_model else [name for name in folder.names() if not name.startswith(".")]
-        found = self._among(((folder / name).afresh() for name in every), depth - 1, scanning=True)
+
+        def among(chosen: list[str]) -> list[Entry]:
+            return self._among(((folder / name).afresh() for name in chosen), depth - 1, scanning=True)
+
+        found = bystanders.scan(self.memo, folder, every, among)
         if found and not is_model and self._may_be_one(folder, found):
             self.holders |= {entry.path: folder for entry in found}
         return found
