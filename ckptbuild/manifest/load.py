@@ -19,7 +19,7 @@ from ckptbuild.manifest.expand import Declared, Expansion, expand
 from ckptbuild.manifest.variables import Variables
 from ckptbuild.rules.base import Rule
 from ckptbuild.storage import digests
-from ckptbuild.storage.entries import Entry, resolve
+from ckptbuild.storage.entries import Entry, resolve, stamp_at
 from ckptbuild.version import __version__
 
 DEFAULT = "ckptbuild.yaml"
@@ -75,6 +75,7 @@ def load(path: str, overrides: Mapping[str, Any]) -> Manifest:
     root, name = os.path.split(os.path.abspath(path))
     home = Home(root, os.path.join(root, f"{os.path.splitext(name)[0]}.lock"), os.path.splitext(name)[0])
     try:
+        stamp_at(os.path.join(root, name))  # for `watch`, which notes each look
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(limits.MANIFEST_BYTES + 1)
     except OSError as error:

@@ -8,7 +8,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ckptbuild import environment
@@ -19,6 +20,7 @@ from ckptbuild.storage.local import LocalStore
 Seen = dict[str, Stamp | None]
 
 _LOCAL = LocalStore()
+_noting: dict[int, Seen] = {}
 # A path in its normal form. Most are, and `os.path` is slow where a large graph has many.
 _PLAIN = re.compile(r"/?\w[^/]*(?:/\w[^/]*)*" if os.sep == "/" else "(?!)")
 
@@ -36,7 +38,21 @@ def store_of(path: str) -> Store:
 
 
 def stamp_at(path: str) -> Stamp | None:
-    return (store_of(path) if "://" in path else _LOCAL).stamp(path)
+    stamp = (store_of(path) if "://" in path else _LOCAL).stamp(path)
+    for seen in [*_noting.values()]:
+        seen.setdefault(path, stamp)
+    return stamp
+
+
+@contextmanager
+def noting() -> Iterator[Seen]:
+    """Yields the first stamp of each path that any thread looks at meanwhile."""
+    seen = Seen()
+    _noting[id(seen)] = seen
+    try:
+        yield seen
+    finally:
+        del _noting[id(seen)]
 
 
 def _is_remote_root(path: str) -> bool:
