@@ -19,8 +19,6 @@ from rows.entrants import floor
 from timing import measure, user_cache
 
 SETTLING = 3.1  # ckptbuild remembers nothing about a file that is newer than three seconds
-PEER_PATIENCE = 8  # seconds; a peer whose timings add up to more is not timed again
-PATIENCE = 30  # the same for ckptbuild and the floor
 PROCESS_BYTES = 300e6  # what an interpreter with its libraries takes
 STRAY_BYTES = 20e6  # a warm timing reads less from the disk
 
@@ -83,7 +81,7 @@ def time_row(row, run, scratch, repeats):
     for _ in range(min(repeats, row.most_repeats)):
         for index, entrant in enumerate(entrants):
             own = samples[entrant.name]
-            if sum(timing.seconds for timing in own) < (PEER_PATIENCE if entrant in row.peers else PATIENCE):
+            if sum(timing.seconds for timing in own) < row.patience * (1 if entrant in row.peers else 3):
                 own.append((time_once if own else time_first)(row, entrant, scratch / str(index), run))
     return samples
 

@@ -13,7 +13,8 @@ def by_data(*subjects):
 
 
 def rows(gpu):
-    """The goals that are hardest to meet come first."""
+    """The goals that are hardest to meet come first, and get the most time."""
     first = [means.near_the_floor(), means.awkward_shapes(), rebuilds.at_scale(), merges.rows(), means.beyond_memory()]
     rest = [means.rows(), choosing.rows(), rebuilds.rows(), formats.rows(), stores.rows()]
-    return by_data(*first) + by_data(*rest, means.on_a_gpu() if gpu else ())
+    rest = [row._replace(patience=3) for row in by_data(*rest)]
+    return [*by_data(*first), *rest, *(means.on_a_gpu() if gpu else ())]

@@ -13,8 +13,6 @@ PEERS = HERE.parent / ".venv-peers/bin"
 
 TINY_PT = Data("tiny", "float32", "pt", 8)
 TINY_SAFETENSORS = Data("tiny", "bfloat16", "safetensors", 8)
-MANY_PT = Data("many", "float32", "pt", 8)
-MANY_SAFETENSORS = Data("many", "bfloat16", "safetensors", 8)
 GPT2_PT = Data("124M", "float32", "pt", 8)
 GPT2_SAFETENSORS = Data("124M", "bfloat16", "safetensors", 8)
 
@@ -45,6 +43,7 @@ class Row(NamedTuple):
     limits: dict = {"megabytes": 256}  # noqa: RUF012  the most that each field of our Timing may be
     outputs: int = 1  # how many checkpoints it writes
     cold: bool = False
+    patience: float = 8  # seconds after which a peer is not timed again; ckptbuild and the floor get three times that
     most_repeats: float = math.inf
 
     def __str__(self):

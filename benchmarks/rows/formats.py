@@ -9,8 +9,6 @@ from timing import CKPTBUILD
 from rows.entrants import (
     GPT2_PT,
     GPT2_SAFETENSORS,
-    MANY_PT,
-    MANY_SAFETENSORS,
     TINY_PT,
     TINY_SAFETENSORS,
     Entrant,
@@ -40,8 +38,8 @@ def diff(data):
 
 
 def exports():
-    yield from (export(data, "safetensors", format="safetensors") for data in (TINY_PT, MANY_PT, GPT2_PT))
-    for data in (TINY_SAFETENSORS, MANY_SAFETENSORS, GPT2_SAFETENSORS):
+    yield from (export(data, "safetensors", format="safetensors") for data in (TINY_PT, GPT2_PT))
+    for data in (TINY_SAFETENSORS, GPT2_SAFETENSORS):
         yield from (diff(data), export(data, "pt", format="torch"))
     yield export(GPT2_PT, "safetensors:bfloat16", format="safetensors", dtype="bfloat16")
     yield export(GPT2_PT, "hf", format="safetensors", shard_size="200MB")

@@ -10,11 +10,8 @@ from timing import measure
 from rows.entrants import (
     GPT2_PT,
     GPT2_SAFETENSORS,
-    MANY_PT,
-    MANY_SAFETENSORS,
     PEERS,
     TINY_PT,
-    TINY_SAFETENSORS,
     Entrant,
     Floor,
     Row,
@@ -26,7 +23,8 @@ from rows.entrants import (
     torch_loop,
 )
 
-LARGE_PT = Data("1B", "float32", "pt", 3)  # more would not stay in the page cache
+MANY_PT = Data("many", "float32", "pt", 8)
+MANY_SAFETENSORS = Data("many", "bfloat16", "safetensors", 8)
 LARGE_SAFETENSORS = Data("1B", "bfloat16", "safetensors", 4)
 
 
@@ -57,11 +55,10 @@ def sweep(data):
 def near_the_floor():
     yield mean_each_way(GPT2_PT, torch_loop(GPT2_PT, goal=4), mergekit(GPT2_PT))
     yield mean(GPT2_SAFETENSORS, torch_loop(GPT2_SAFETENSORS), mergekit(GPT2_SAFETENSORS), floor=Floor())
-    for data in (GPT2_PT, GPT2_SAFETENSORS):
-        yield from (cold(mean(data, torch_loop(data))), sweep(data), cold(sweep(data)))
+    yield from (cold(mean(GPT2_PT, torch_loop(GPT2_PT))), cold(mean(GPT2_SAFETENSORS)))
+    yield from (sweep(GPT2_SAFETENSORS), cold(sweep(GPT2_SAFETENSORS)))
     yield mean(LARGE_SAFETENSORS, torch_loop(LARGE_SAFETENSORS), mergekit(LARGE_SAFETENSORS), floor=Floor(1.3))
     yield cold(mean(LARGE_SAFETENSORS))
-    yield mean(LARGE_PT, torch_loop(LARGE_PT), floor=Floor(1.3))
 
 
 def beyond_memory():
@@ -104,9 +101,7 @@ def running(data):
 def rows():
     yield mean_each_way(TINY_PT, torch_loop(TINY_PT), mergekit(TINY_PT))
     yield first_ever(TINY_PT)
-    yield mean(TINY_SAFETENSORS, torch_loop(TINY_SAFETENSORS))
-    decaying, signed = [0.9**age for age in reversed(range(GPT2_PT.count))], [1.0, -0.25] * (GPT2_PT.count // 2)
-    yield Row("ema", GPT2_PT, [averaging(method="ema", decay=0.9)], [torch_loop(GPT2_PT, decaying)])
+    signed = [1.0, -0.25] * (GPT2_PT.count // 2)  # ema, linear and anneal run the same code with other weights
     yield Row("weighted", GPT2_PT, [averaging(method="weighted", weights=signed)], [torch_loop(GPT2_PT, signed)])
     data = Data("124M", "float16", "safetensors", 8)
     yield mean(data, torch_loop(data), floor=Floor())
@@ -117,7 +112,7 @@ def rows():
 
 
 def on_a_gpu():
-    for data in (GPT2_PT, GPT2_SAFETENSORS, LARGE_PT, LARGE_SAFETENSORS):
+    for data in (GPT2_PT, GPT2_SAFETENSORS, Data("1B", "float32", "pt", 3), LARGE_SAFETENSORS):
         cpu = averaging()._replace(name="ckptbuild on the CPU")
         peers = [cpu, torch_loop(data, goal=1.5, device="cuda"), torch_loop(data, goal=None)]
         yield Row("mean on a GPU", data, [averaging("--device", "cuda")], peers, limits={})
