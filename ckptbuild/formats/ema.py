@@ -70,7 +70,7 @@ def take(checkpoint: Checkpoint, keys: Sequence[str] = ()) -> Taken:
 
     tied = {items[key].tensor: copy for key, copy in pairs.items()}
     pairs = {key: tied[item.tensor] for key, item in checkpoint.weights().items() if item.tensor in tied} | pairs
-    items |= {key: items[key]._replace(tensor=items[copy].tensor) for key, copy in pairs.items()}
+    items |= {key: items[key].holding(items[copy].tensor) for key, copy in pairs.items()}
     result = checkpoint.with_items({k: i for k, i in items.items() if k not in spent or i.role is Role.OPTIMIZER})
     wanted = {key: item for key, item in names.with_key(result, keys).weights().items() if not item.loose}
     if wanted.keys().isdisjoint(pairs):

@@ -43,17 +43,14 @@ class Classified(NamedTuple):
 
 def with_leaves(tree: Any, leaves: Mapping[Leaf, Leaf]) -> Any:
     """A nest with these leaves in place of others."""
-    copies: dict[int, Any] = {}
+    return _copy(tree, {id(old): new for old, new in leaves.items()}) if leaves else tree
 
-    def copy(node: Any) -> Any:
-        if type(node) is Leaf:
-            return leaves.get(node, node)
-        if isinstance(node, _NESTS) and id(node) not in copies:
-            children = {name: copy(child) for name, child in _children(node)}
-            copies[id(node)] = type(node)(children if isinstance(node, dict) else children.values())
-        return copies.get(id(node), node)
 
-    return copy(tree) if leaves else tree
+def _copy(node: Any, copies: dict[int, Any]) -> Any:
+    if isinstance(node, _NESTS) and id(node) not in copies:
+        children = {name: _copy(child, copies) for name, child in _children(node)}
+        copies[id(node)] = type(node)(children if isinstance(node, dict) else children.values())
+    return copies.get(id(node), node)
 
 
 def classify(tree: Any) -> Classified:

@@ -104,11 +104,14 @@ def _matching_names(checkpoint: Checkpoint) -> dict[str, str]:
     single = len(groups(checkpoint)) == 1
     items = checkpoint.items
     names = [item.name for item in items.values()] if single else list(map(full_name, items.values()))
-    wrapped = "module." in (every := " ".join(names)) or "_orig_mod." in every
-    for spellings in ([_WRAPPER.sub("", name) for name in names] if wrapped else (), names):
+    for spellings in ([_WRAPPER.sub("", name) for name in names] if _may_be_wrapped(names) else (), names):
         if len(candidate := dict(zip(spellings, items, strict=False))) == len(items):
             return candidate
     return {key: key for key in items}
+
+
+def _may_be_wrapped(names: Sequence[str]) -> bool:
+    return "module." in (every := " ".join(names)) or "_orig_mod." in every
 
 
 def matches(patterns: Sequence[str], *names: str) -> bool:
@@ -117,6 +120,8 @@ def matches(patterns: Sequence[str], *names: str) -> bool:
 
 def unwrapped(items: Mapping[str, Item]) -> dict[str, Item]:
     """Strip what torch.compile and DataParallel add. A `module` that has siblings is a real submodule, and stays."""
+    if not _may_be_wrapped([item.name for item in items.values()]):
+        return dict(items)
     result = {key: item._replace(name=_COMPILED.sub("", item.name)) for key, item in items.items()}
     for group in {item.group for item in result.values()}:
         own = [key for key, item in result.items() if item.group == group and item.role is Role.WEIGHT]

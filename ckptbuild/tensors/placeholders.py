@@ -8,6 +8,9 @@ from ckptbuild.tensors.checkpoint import Item, Role
 
 def refuse(label: str, items: Iterable[Item]) -> None:
     """DeepSpeed ZeRO-3 leaves the shape [0] in place of each parameter but the smallest. Some buffers are empty too."""
+    items = list(items)
+    if all(item.tensor.count for item in items):
+        return
     weights = [item for item in items if item.role is Role.WEIGHT and item.tensor.dtype.floating]
     empty = [item for item in weights if not item.tensor.count]
     placeholders = [item.name for item in empty if item.tensor.shape == (0,)]

@@ -37,7 +37,10 @@ class Pickler:
 
     def dump(self, value: Any) -> bytes:
         self.save(value)
-        return bytes(self.out + pickle.STOP)
+        self.memo.clear()
+        self.out += pickle.STOP
+        data, self.out = bytes(self.out), bytearray()
+        return data
 
     def put(self) -> None:
         """Give a slot to the object that was just written."""

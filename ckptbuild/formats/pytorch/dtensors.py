@@ -99,7 +99,7 @@ def join(folder: Entry, files: Sequence[Entry]) -> tuple[dict[str, Item], Mappin
     for key, cut in shares.items():
         if tuple(cut) not in made:
             made[tuple(cut)] = _whole(folder, key, cut, storages)
-    return {key: item._replace(tensor=made[tuple(shares[key])]) for key, item in items.items()}, values
+    return {key: item.holding(made[tuple(shares[key])]) for key, item in items.items()}, values
 
 
 def _whole(folder: Entry, key: str, shares: Sequence[_Share], storages: Storages) -> Tensor:

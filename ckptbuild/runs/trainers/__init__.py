@@ -47,7 +47,7 @@ def describe(checkpoint: "Checkpoint", entry: Entry) -> Facts:
         format=checkpoint.format,
         suffix=checkpoint.suffix,
         weights=any(item.tensor.dtype.kind not in ("int", "bool") for item in checkpoint.weights().values()),
-        models=stored.models(checkpoint),
+        models=list(checkpoint.once(stored.models)),
         trainer=trainer.name,
     )
 
