@@ -16,6 +16,8 @@ class Progress:
         self.notices: list[str] = []
         self.passing: set[str] = set()  # the notices that are about this build, and not about its result
         self.cancelled = False
+        self.digests: dict[object, str] = {}  # of the files that it hashed as it wrote them, by path and stamp
+        self.read_soon = True  # whether this build goes on to read its output
 
     def advance(self, size: int) -> None:
         if self.cancelled:

@@ -237,7 +237,7 @@ def _copy(source: Entry, path: str) -> None:
     job.total += file.size
     file.expect(0, file.size)
     offsets = range(0, file.size, digests.LEAF)
-    with Sink([path], max(file.size, 1)) as sink:
+    with Sink([path], file.size) as sink:
 
         def copy(offset: int, scratch: Scratch) -> None:
             data = scratch.take(min(digests.LEAF, file.size - offset))

@@ -220,8 +220,10 @@ class Job:
         from ckptbuild.engine import publish
 
         started = time.time_ns()
+        self.progress.read_soon = not plan.streams or self._is_read_soon()
         result: Result = plan.action(staged)
-        sealed = publish.seal(staged)
+        # Where clocks are coarse, another program could have changed a file and left its stamp.
+        sealed = publish.seal(staged, self.progress.digests if plan.streams else {})
         record = self._described(plan) | {"digest": sealed.digest, "size": sealed.size}
         record["inputs"] = self._rows(plan.inputs, result.notes)
         if plan.needs:
@@ -233,6 +235,11 @@ class Job:
         if lasting := self.progress.lasting():
             record["notices"] = list(map(self.workspace.masked, lasting))
         return record, sealed, result
+
+    def _is_read_soon(self) -> bool:
+        target, others = self.target, self.workspace.targets.values()
+        copied = target.publish or (self.settings.cache and target.in_cache)
+        return bool(copied) or any(target.name in other.after for other in others)
 
     def _cache_key(self, plan: Build) -> str:
         target, memo = self.target, self.workspace.memo

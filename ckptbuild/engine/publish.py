@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -51,8 +51,8 @@ def remove(workspace: Workspace, output: str) -> None:
         os.rename(output, aside)  # a folder goes whole, or not at all
 
 
-def seal(staged: str) -> Sealed:
-    """Hash while the last of it is flushed."""
+def seal(staged: str, known: Mapping[object, str] = {}) -> Sealed:
+    """Hash the files whose digests are not `known`, while the last of it is flushed."""
     failures: list[OSError] = []
 
     def flush() -> None:
@@ -72,7 +72,7 @@ def seal(staged: str) -> Sealed:
     flusher.start()
     try:
         entry = Entry(staged)
-        files, links = trees.contents(entry)
+        files, links = trees.contents(entry, known)
     finally:
         flusher.join()
     if failures:

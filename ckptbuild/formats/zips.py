@@ -211,7 +211,8 @@ def lay_out(members: Iterable[tuple[str, Iterable[Part]]]) -> list[Part]:
         pieces = [checksummed(piece, CRC32) if isinstance(piece, Tensor) else piece for piece in content]
         written.append(member := _Written(name.encode(), tuple(pieces), offset))
         header = _LOCAL.size + len(member.name) + len(member.extra)
-        parts.append(Deferred(header, member))
+        early = all(type(piece) is bytes or (piece is pieces[-1] and isinstance(piece, Tensor)) for piece in pieces)
+        parts.append(Deferred(header, member, early))
         parts += pieces
         listed += _CENTRAL.size + len(member.name) + len(_wide_fields(member.size, offset))
         offset += header + member.size

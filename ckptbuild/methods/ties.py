@@ -15,8 +15,8 @@ class Ties(Thinned):
     elects = True
     rereads = True
 
-    def thinning(self, name: str, tensors: "Sequence[Tensor]", device: str) -> "Thinning | None":
+    def thinning(self, name: str, tensors: "Sequence[Tensor]") -> "Thinning | None":
         from ckptbuild.tensors.merges import Largest
 
         densities = self.densities(len(tensors) - 1)
-        return Largest(tensors, densities, device) if min(densities) < 1 else None
+        return Largest(tensors, densities) if min(densities) < 1 else None

@@ -1,6 +1,7 @@
 """Content digests (XXH3-128) of values, files and folders."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
@@ -23,9 +24,13 @@ def of_value(value: Any) -> str:
     return of_bytes(json.dumps(value).encode())
 
 
+def of_leaves(hashes: Iterable[bytes]) -> str:
+    """A file's digest is the hash of the hashes of each MiB, so that all cores can work on one file."""
+    return xxh3_128_hexdigest(b"".join(hashes))
+
+
 def of_file(file: File) -> str:
-    """The hash of the hashes of each MiB, so that all cores can work on one file."""
-    leaves = bytearray(16 * -(-file.size // LEAF))
+    leaves = [b""] * -(-file.size // LEAF)
     job = progress.current()
 
     def hash_run(first: int, scratch: Scratch) -> None:
@@ -33,14 +38,13 @@ def of_file(file: File) -> str:
         for offset in range(first, min(first + _RUN * LEAF, file.size), LEAF):
             leaf = buffer[: file.size - offset]
             file.read_into(leaf, offset)
-            place = offset // LEAF * 16
-            leaves[place : place + 16] = xxh3_128_digest(leaf)
+            leaves[offset // LEAF] = xxh3_128_digest(leaf)
         job.advance(0)
 
     file.expect(0, file.size)
     runs = range(0, file.size, _RUN * LEAF)
     spread(runs, hash_run, len(runs))
-    return xxh3_128_hexdigest(leaves)
+    return of_leaves(leaves)
 
 
 def of_files(entry: Entry) -> dict[str, str]:

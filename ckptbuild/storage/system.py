@@ -4,9 +4,11 @@
 """
 
 import errno
+import mmap
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 PORTABLE = bool(os.environ.get("CKPTBUILD_PORTABLE"))
@@ -39,6 +41,31 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> int:
     with _seeking:
         os.lseek(descriptor, offset, os.SEEK_SET)
         return os.write(descriptor, data)
+
+
+def open_direct(path: str, size: int) -> int | None:
+    """A descriptor that writes whole pages of a new file past the page cache. None where there can be none."""
+    if not LINUX:
+        return None
+    import ctypes
+
+    try:
+        descriptor = os.open(path, os.O_WRONLY | getattr(os, "O_DIRECT", 0))
+    except OSError:
+        return None
+    # Until the file has its blocks, writers take turns. `os.posix_fallocate` may fall back on writing to each block.
+    if _libc().fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def memory(size: int) -> memoryview:
+    """Address space that starts at a page. Only the pages that are touched cost memory."""
+    region = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(region)
 
 
 def sync(path: str) -> None:

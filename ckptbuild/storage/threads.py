@@ -1,6 +1,5 @@
 """Work spread over the cores, each task with memory that is reused."""
 
-import mmap
 import threading
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
@@ -18,12 +17,12 @@ PAGE = 4096
 class Scratch:
     """Hands out buffers from one region. Set `used` back to give up those taken since."""
 
-    SIZE = 40 << 20  # address space: only the pages touched cost memory
+    SIZE = 40 << 20
 
     def __init__(self) -> None:
-        self.memory = memoryview(mmap.mmap(-1, self.SIZE, access=mmap.ACCESS_COPY))
+        self.memory = system.memory(self.SIZE)
         self.used = 0
-        self.held: dict[object, memoryview] = {}  # blocks that several outputs are being made from
+        self.held: dict[object, memoryview] = {}  # blocks that have been read or computed ahead
 
     def take(self, size: int, offset: int = 0) -> memoryview:
         """A buffer that lies in its page as the file `offset` does, which doubles the speed of a read on AMD."""
@@ -86,5 +85,5 @@ def _with_scratch(work: Callable[[T, Scratch], None], task: T) -> None:
     try:
         work(task, scratch)
     finally:
-        scratch.used = 0
+        scratch.used, scratch.held = 0, {}
         _idle.append(scratch)

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
@@ -26,15 +26,15 @@ def modes(top: str) -> dict[str, int]:
     return {name: status.st_mode for name, status in walk(top)}
 
 
-def contents(top: Entry) -> tuple[dict[str, str], dict[str, str]]:
-    """Each file's digest, and each link's text."""
+def contents(top: Entry, known: Mapping[object, str] = {}) -> tuple[dict[str, str], dict[str, str]]:
+    """Each file's digest, and each link's text. Some digests may be `known` by path and stamp."""
     files, links = {}, {}
     for name, status in walk(top.path):
         entry = Entry(path_of(top.path, name), path_of(top.label, name), top.seen)
         if stat.S_ISLNK(status.st_mode):
             links[name] = os.readlink(entry.path)
         elif not entry.is_folder():
-            files[name] = digests.of_file(entry.open())
+            files[name] = known.get((entry.path, entry.stamp)) or digests.of_file(entry.open())
     return files, links
 
 

@@ -1,10 +1,9 @@
 """What a format's writer returns: where each byte of the output goes. `write` then fills it in, in parallel."""
 
 import os
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from ckptbuild.storage.sink import Sink
@@ -14,10 +13,11 @@ from ckptbuild.tensors.tensor import Tensor
 
 
 class Deferred(NamedTuple):
-    """Bytes that are known only after the tensors before them have been written, such as checksums."""
+    """Bytes that are known only after tensors have been written, such as checksums."""
 
-    size: int  # matters only if another part follows, or the file is a member of an archive
+    size: int  # matters only if its file has a tensor, or is a member of an archive
     make: Callable[[], bytes]
+    early: bool = False  # whether it needs only the next tensor in its file. Otherwise it waits for all of them.
 
 
 Part = bytes | Tensor | Deferred
@@ -75,57 +75,84 @@ def size_of(part: Part) -> int:
     return len(part) if isinstance(part, bytes) else part.size if isinstance(part, Deferred) else part.nbytes
 
 
-def write(layout: Layout, output: str) -> dict[str, Any]:
+def write(layout: Layout, output: str, *, direct: bool = False) -> dict[str, Any]:
     """Write the files in order, at a path where nothing is yet. Returns the findings."""
     findings: dict[str, Any] = {}
     for file in layout:
         with ExitStack() as stack:
-            sinks = open_sinks([file], output, stack)
-            for sink in sinks.values():
-                _fill(sink, list(tensors_in(file)))
-            findings |= finish([file], output, sinks)
+            rows = open_rows([file], output, stack, direct=direct)
+            for row in rows.values():
+                each_block(row.tensors, row.write)
+            findings |= finish([file], output, rows)
     return findings
 
 
-def open_sinks(layout: Layout, output: str, stack: ExitStack, *, keep_open: bool = True) -> dict[int, Sink]:
-    """One for each row of parts, by its place in the layout."""
-    sinks = {}
-    for index, file in enumerate(layout):
-        if isinstance(file, FileLayout | ShardedLayout):
-            names, size = (file.names, file.size) if isinstance(file, ShardedLayout) else ([file.name], sys.maxsize)
-            sinks[index] = stack.enter_context(
-                Sink([path_of(output, name) for name in names], size, keep_open=keep_open)
-            )
-    return sinks
+class Row:
+    """A row of parts that is being written. The bytes before a tensor go with it, so that the file has few gaps."""
+
+    def __init__(self, parts: Sequence[Part], sink: Sink) -> None:
+        self.sink, self.lock = sink, threading.Lock()
+        self.tensors: list[Tensor] = []
+        self.offsets: list[int] = []
+        self.before: list[list[tuple[int, bytes | Deferred]]] = []
+        self.last: list[tuple[int, bytes | Deferred]] = []
+        offset, waiting = 0, self.last[:]
+        for part in parts:
+            if not isinstance(part, Tensor):
+                (waiting if isinstance(part, bytes) or part.early else self.last).append((offset, part))
+            elif part.count:
+                self.tensors.append(part)
+                self.offsets.append(offset)
+                self.before.append(waiting)
+                waiting = []
+            offset += size_of(part)
+        self.last += waiting
+        self.missing = [tensor.nbytes for tensor in self.tensors]
+
+    def write(self, index: int, start: int, data: memoryview) -> None:
+        self.sink.write(data, self.offsets[index] + start * self.tensors[index].dtype.size)
+        with self.lock:
+            missing = self.missing[index] = self.missing[index] - len(data)
+        if not missing:
+            self.write_bytes(self.before[index])
+
+    def write_bytes(self, placed: Sequence[tuple[int, bytes | Deferred]]) -> None:
+        for offset, part in placed:
+            self.sink.write(memoryview(_made(part)), offset)
 
 
-def _placed(file: LayoutItem) -> Iterator[tuple[int, Part]]:
-    parts = file.parts if isinstance(file, FileLayout | ShardedLayout) else ()
-    return zip(accumulate(map(size_of, parts), initial=0), parts, strict=False)
+def _made(part: bytes | Deferred) -> bytes:
+    return part if isinstance(part, bytes) else part.make()
 
 
-def tensors_in(file: LayoutItem) -> Iterator[tuple[int, Tensor]]:
-    """Each with its offset."""
-    return ((offset, part) for offset, part in _placed(file) if isinstance(part, Tensor))
+def _sink(file: FileLayout | ShardedLayout, output: str, size: int, **options: bool) -> Sink:
+    names, cut = (file.names, file.size) if isinstance(file, ShardedLayout) else ([file.name], size)
+    return Sink([path_of(output, name) for name in names], size, cut, **options)
 
 
-def _fill(sink: Sink, placed: Sequence[tuple[int, Tensor]]) -> None:
-    offsets, tensors = [offset for offset, _ in placed], [tensor for _, tensor in placed]
-    each_block(tensors, lambda index, start, data: sink.write(data, offsets[index] + start * tensors[index].dtype.size))
+def open_rows(layout: Layout, output: str, stack: ExitStack, **options: bool) -> dict[int, Row]:
+    """One for each row of parts that has a tensor, by its place in the layout. `options` are those of a `Sink`."""
+    return {
+        index: Row(file.parts, stack.enter_context(_sink(file, output, sum(map(size_of, file.parts)), **options)))
+        for index, file in enumerate(layout)
+        if isinstance(file, FileLayout | ShardedLayout) and any(isinstance(part, Tensor) for part in file.parts)
+    }
 
 
-def finish(layout: Layout, output: str, sinks: Mapping[int, Sink]) -> dict[str, Any]:
-    """Write all that is no tensor, once the tensors have been written. Returns the findings."""
+def finish(layout: Layout, output: str, rows: Mapping[int, Row]) -> dict[str, Any]:
+    """Write all that is left once the tensors have been written. Returns the findings."""
     findings = {}
     for index, file in enumerate(layout):
-        if isinstance(file, Finding):
+        if row := rows.get(index):
+            row.write_bytes(row.last)
+            assert not row.sink.missing
+        elif isinstance(file, Finding):
             findings[file.name] = file.value()
         elif isinstance(file, CustomFile):
             os.makedirs(os.path.dirname(path := path_of(output, file.name)), exist_ok=True)
             file.make(path)
-        for is_tensor, group in groupby(_placed(file), lambda pair: isinstance(pair[1], Tensor)):
-            if not is_tensor:
-                offsets, parts = zip(*group, strict=True)
-                if data := b"".join(part.make() if isinstance(part, Deferred) else part for part in parts):
-                    sinks[index].write(memoryview(data), offsets[0])
+        else:
+            data = b"".join(_made(part) for part in file.parts if not isinstance(part, Tensor))
+            with _sink(file, output, len(data)) as sink:
+                sink.write(memoryview(data), 0)
     return {name: value for name, value in findings.items() if value}

@@ -13,7 +13,7 @@ from ckptbuild.errors import Error
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import surveys
 from ckptbuild.tensors.dtypes import FLOAT64, DType, real
-from ckptbuild.tensors.kernels.value import INT32, Numbers, Value
+from ckptbuild.tensors.kernels.value import INT32, Call, Numbers, Value
 from ckptbuild.tensors.sums import Formula, Sum
 from ckptbuild.tensors.tensor import Tensor
 
@@ -34,10 +34,10 @@ class Thinning(Protocol):
 class Largest:
     """Keeps those that are at least as large as the kth largest."""
 
-    def __init__(self, tensors: Sequence[Tensor], densities: Sequence[float], device: str) -> None:
+    def __init__(self, tensors: Sequence[Tensor], densities: Sequence[float]) -> None:
         count = tensors[0].count * _halves(tensors[0].dtype)
         ranks = [max(1, math.floor(density * count)) for density in densities]
-        self.thresholds = surveys.Thresholds(tensors, device, ranks)
+        self.thresholds = surveys.Thresholds(tensors, ranks)
 
     @staticmethod
     def kernel(difference: Value, scalars: Sequence[Value]) -> Value:
@@ -128,27 +128,28 @@ class Updated(Sum):
         super().__init__(name, inputs, replace(formula, weights=[-1.0, *update.weights], keeps=True), dtype)
         self.update = update
 
-    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
+    def call(self, start: int, scratch: Scratch) -> Call:
         weights, scale, normalize, elects, thinning = self.update
-        size, divisor = self.dtype.size, math.fsum(weights)
         constants = real(self.dtype), normalize, elects, thinning.kernel if thinning else None
-        out, special = scratch.take((stop - start) * size), 0.0
-        for span in surveys.spans(start, stop, len(self.inputs)):
-            more = thinning.scalars(span[0] * _halves(self.dtype), scratch) if thinning else []
-            scalars = [scale, divisor, *weights, *(number for own in more for number in own)]
-            part = [out[(span[0] - start) * size : (span[1] - start) * size]]
-            special += surveys.run_over(
-                self.inputs, span, self.formula.device, _updated, constants, scalars, part, scratch
-            )[0]
-        if special or self.is_variance:
-            self.fix_special_values(start, stop, out, scratch)
-        return out
+        more = thinning.scalars(start * _halves(self.dtype), scratch) if thinning else []
+        scalars = [scale, math.fsum(weights), *weights, *(number for own in more for number in own)]
+        return (_updated, surveys.dtypes_of(self.inputs), constants), scalars
+
+    def compute(self, start: int, stop: int, out: memoryview, scratch: Scratch) -> bool:
+        size, special = self.dtype.size, 0.0
+        for first, last in surveys.spans(start, stop, len(self.inputs)):
+            part = out[(first - start) * size : (last - start) * size]
+            special += surveys.run_over(self.inputs, (first, last), self.call(first, scratch), [part], scratch)[0]
+        return bool(special)
+
+    def needs_fixup(self) -> bool:
+        return self.is_variance
 
 
-class Angled(Tensor):
+class Angled(Sum):
     """A weighted sum whose formula follows from the cosines between its inputs, or between their differences."""
 
-    __slots__ = ("formula", "name", "products", "sum", "weigh")
+    __slots__ = ("products", "weigh", "weighed")
 
     def __init__(
         self,
@@ -160,14 +161,21 @@ class Angled(Tensor):
         *,
         from_base: bool,
     ) -> None:
-        super().__init__(dtype, inputs[-1].shape, inputs)
-        self.name, self.formula, self.weigh = name, formula, weigh
-        self.products = surveys.Products(inputs, formula.device, from_base=from_base)
-        self.sum: Sum | None = None
+        super().__init__(name, inputs, formula, dtype)
+        self.products, self.weigh, self.weighed = surveys.Products(inputs, from_base=from_base), weigh, False
 
-    def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
-        self.sum = self.sum or Sum(self.name, self.inputs, self.weigh(self._cosines(scratch)), self.dtype)
-        return self.sum.read(start, stop, scratch)
+    def call(self, start: int, scratch: Scratch) -> Call:
+        self._find_formula(scratch)
+        return super().call(start, scratch)
+
+    def compute(self, start: int, stop: int, out: memoryview, scratch: Scratch) -> bool:
+        self._find_formula(scratch)
+        return super().compute(start, stop, out, scratch)
+
+    def _find_formula(self, scratch: Scratch) -> None:
+        if not self.weighed:
+            self.formula = self.weigh(self._cosines(scratch))
+            self.weighed = True
 
     def _cosines(self, scratch: Scratch) -> Cosines:
         """A vector of zeros has the cosine 0 with any other."""

@@ -229,11 +229,11 @@ def _moments(elements: list[Value], scalars: list[Value]) -> list[Value | Summed
 
 def _correlation(first: _Sample, second: _Sample) -> float | None:
     """None if they are equal, as frozen weights and position tables are. NaN if one is constant or not finite."""
-    run, variant = kernels.backend("cpu"), (_moments, (first.dtype, second.dtype), ())
+    variant = _moments, (first.dtype, second.dtype), ()
     blocks, rounding = [first.data, second.data], 0 if first.dtype == second.dtype else 2**-7
-    count, scratch = len(first.data) // first.dtype.size, Scratch()
-    differ, x, y, *_ = run(variant, blocks, (0, 0, rounding), (), scratch)
-    *_, xx, yy, xy = run(variant, blocks, (x / count, y / count, rounding), (), scratch)
+    count = len(first.data) // first.dtype.size
+    differ, x, y, *_ = kernels.run(variant, blocks, (0, 0, rounding), ())
+    *_, xx, yy, xy = kernels.run(variant, blocks, (x / count, y / count, rounding), ())
     if not 0 < xx * yy < math.inf:
         return math.nan
     return xy / math.sqrt(xx * yy) if differ else None

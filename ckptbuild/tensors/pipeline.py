@@ -3,14 +3,16 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 from ckptbuild import progress
 from ckptbuild.storage.threads import Scratch, spread
+from ckptbuild.tensors import batches
+from ckptbuild.tensors.batches import Results, Task
 from ckptbuild.tensors.sources import sources_of
 from ckptbuild.tensors.tensor import BLOCK, Tensor
 
 Visit = Callable[[int, int, memoryview], None]
-_Batch = list[tuple[int, int, int]]
 
 _SMALL = 1 << 14  # below this many elements a block costs more in Python than in arithmetic
 _interpreting = threading.Lock()
@@ -23,32 +25,35 @@ def each_block(tensors: Sequence[Tensor], visit: Visit) -> None:
     for source in sources_of(tensors):
         source.expect()
 
-    def work(batch: _Batch, scratch: Scratch) -> None:
+    def work(task: Task, scratch: Scratch, computed: Results) -> None:
         # Threads that all run small blocks only fight over the interpreter lock, so those take turns.
-        small = sum(stop - start for _, start, stop in batch) < _SMALL * len(batch)
+        small = sum(stop - start for _, start, stop in task) < _SMALL * len(task)
+        scratch.held = computed
         with _interpreting if small else nullcontext():
-            for index, start, stop in batch:
+            for index, start, stop in task:
                 data = tensors[index].read(start, stop, scratch)
                 visit(index, start, data)
                 job.advance(len(data))
                 scratch.used = 0
 
-    spread(_batches(tensors), work, 1 + sum(tensor.count for tensor in tensors) // BLOCK)
+    count, sums = 1 + sum(tensor.count for tensor in tensors) // BLOCK, list(map(batches.sum_on_gpu, tensors))
+    for tasks, computed in batches.computed(sums, _tasks(tensors)) if any(sums) else [(_tasks(tensors), {})]:
+        spread(tasks, partial(work, computed=computed), count)
 
 
-def _batches(tensors: Sequence[Tensor]) -> Iterator[_Batch]:
-    batch: _Batch = []
+def _tasks(tensors: Sequence[Tensor]) -> Iterator[Task]:
+    task: Task = []
     held = 0
     for index, tensor in enumerate(tensors):
         for start in range(0, tensor.count, BLOCK):
             stop = min(start + BLOCK, tensor.count)
-            batch.append((index, start, stop))
+            task.append((index, start, stop))
             held += stop - start
             if held >= BLOCK:
-                yield batch
-                batch, held = [], 0
-    if batch:
-        yield batch
+                yield task
+                task, held = [], 0
+    if task:
+        yield task
 
 
 def read_through(tensors: Iterable[Tensor]) -> None:

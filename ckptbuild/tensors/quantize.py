@@ -98,7 +98,7 @@ class Halved(Tensor):
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         data = self.inputs[0].read(start, stop, scratch)
         out, differences = scratch.take(len(data) // 2), scratch.take(len(data))
-        kernels.backend("cpu")((_halve, (FLOAT32,), ()), [data], [], [out, differences], scratch)
+        kernels.run((_halve, (FLOAT32,), ()), [data], [], [out, differences])
         self.worst.see(self.name, values(differences, FLOAT32))
         return out
 

@@ -1,5 +1,6 @@
 """Weighted sums of tensors. An average is one, and so is a cast."""
 
+import math
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import kernels, nans
 from ckptbuild.tensors.checkpoint import Item
 from ckptbuild.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, real
-from ckptbuild.tensors.kernels.value import Value
+from ckptbuild.tensors.kernels.value import Call, Value
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
 
@@ -22,13 +23,32 @@ _GROUP = 8  # inputs held at once. Further ones are added to a float64 subtotal,
 NAN = {FLOAT64: 0x7FF8 << 48, FLOAT32: 0x7FC0 << 16, FLOAT16: 0x7E00, BFLOAT16: 0x7FC0}
 
 
-def weighted_sum(elements: list[Value], scalars: list[Value], dtype: DType, subtracts: bool) -> tuple[Value, Value]:
-    """The kernel. An element is special if its result is not finite, or if it is -0.0 in the last of a subtraction."""
+def weighted_sum(
+    elements: list[Value],
+    scalars: list[Value],
+    dtype: DType,
+    subtracts: bool,
+    weighs: bool = True,
+    divides: bool = True,
+) -> tuple[Value, Value]:
+    """The kernel. An element is special if its result is not finite, or if it is -0.0 in the last of a subtraction.
+
+    Without `weighs` the weights are 1. Without `divides` the last scalar is the divisor's reciprocal, which is exact.
+    """
     *weights, divisor = scalars
-    total = reduce(add, (weight * x.to(FLOAT64) for weight, x in zip(weights, elements, strict=True)))
-    result, last = (total / divisor).to(dtype), elements[-1]
+    terms = (weight * x.to(FLOAT64) if weighs else x.to(FLOAT64) for weight, x in zip(weights, elements, strict=True))
+    total = reduce(add, terms)
+    result, last = (total / divisor if divides else total * divisor).to(dtype), elements[-1]
     special = ~result.is_finite()
     return result, special | last.bits().equals(-1 << 8 * last.dtype.size - 1) if subtracts else special
+
+
+def _call(dtypes: Sequence[DType], weights: Sequence[float], divisor: float, dtype: DType) -> Call:
+    """The cheapest form of the kernel for these numbers."""
+    fraction, exponent = math.frexp(divisor)
+    divides = fraction != 0.5 or abs(exponent) > 1000
+    constants = real(dtype), min(weights) < 0, any(weight != 1 for weight in weights), divides
+    return (weighted_sum, tuple(map(real, dtypes)), constants), (*weights, divisor if divides else 1 / divisor)
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,11 @@ class Formula:
     def subtracts(self) -> bool:
         return min(self.weights) < 0
 
+    @cached_property
+    def calls(self) -> dict[tuple[DType, ...], list[Call]]:
+        """One for each group of inputs, by the types of the result and the inputs."""
+        return {}
+
 
 class Sum(Tensor):
     __slots__ = ("formula", "name")
@@ -56,36 +81,49 @@ class Sum(Tensor):
         self.formula = formula
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
-        formula, dtype = self.formula, real(self.dtype)
-        run = kernels.backend(formula.device)
-        out = scratch.take((stop - start) * self.dtype.size)
-        mark = scratch.used
-        subtotal = scratch.take(len(out) // dtype.size * 8) if len(self.inputs) > _GROUP else out
-        floor = scratch.used
-        for first in range(0, len(self.inputs), _GROUP):
-            group = self.inputs[first : first + _GROUP]
-            blocks = [tensor.read(start, stop, scratch) for tensor in group]
-            dtypes = tuple([real(tensor.dtype) for tensor in group])
-            weights = formula.weights[first : first + _GROUP]
-            if first:
-                blocks, dtypes, weights = [subtotal, *blocks], (FLOAT64, *dtypes), [1.0, *weights]
-            last = first + _GROUP >= len(self.inputs)
-            target, kind, divisor = (out, dtype, formula.divisor) if last else (subtotal, FLOAT64, 1.0)
-            variant = weighted_sum, dtypes, (kind, min(weights) < 0)
-            (special,) = run(variant, blocks, (*weights, divisor), (target,), scratch)
-            scratch.used = floor
-        scratch.used = mark
-        if special or ((formula.subtracts or dtype == FLOAT64) and self._needs_fixup()):
+        out, special = scratch.held.get((self, start, stop)) if scratch.held else None, False
+        if out is None:
+            special = self.compute(start, stop, out := scratch.take((stop - start) * self.dtype.size), scratch)
+        if special or self.needs_fixup():
             self.fix_special_values(start, stop, out, scratch)
         return out
+
+    def call(self, start: int, scratch: Scratch) -> Call:
+        """What makes the elements from `start` on out of all the inputs at once."""
+        return _call([term.dtype for term in self.inputs], self.formula.weights, self.formula.divisor, self.dtype)
+
+    def compute(self, start: int, stop: int, out: memoryview, scratch: Scratch) -> bool:
+        """Fill `out` on the CPU. Returns whether it has a special value."""
+        types = self.dtype, *[term.dtype for term in self.inputs]
+        *early, last = self.formula.calls.get(types) or self.formula.calls.setdefault(types, self._grouped())
+        mark, held = scratch.used, []
+        subtotal = [scratch.take(len(out) // real(self.dtype).size * 8)] if early else []
+        floor = scratch.used
+        for index, (variant, scalars) in enumerate((*early, last)):
+            held += [term.read(start, stop, scratch) for term in self.inputs[index * _GROUP : (index + 1) * _GROUP]]
+            (special,) = kernels.run(variant, held, scalars, subtotal if index < len(early) else (out,))
+            scratch.used, held = floor, subtotal[:]
+        scratch.used = mark
+        return bool(special)
+
+    def _grouped(self) -> list[Call]:
+        calls, formula = [], self.formula
+        for first in range(0, len(self.inputs), _GROUP):
+            dtypes = [FLOAT64] * bool(first) + [term.dtype for term in self.inputs[first : first + _GROUP]]
+            weights = [1.0] * bool(first) + list(formula.weights[first : first + _GROUP])
+            end = (formula.divisor, self.dtype) if first + _GROUP >= len(self.inputs) else (1.0, FLOAT64)
+            calls.append(_call(dtypes, weights, *end))
+        return calls
 
     @property
     def is_variance(self) -> bool:
         return _VARIANCE.search(self.name) is not None
 
-    def _needs_fixup(self) -> bool:
+    def needs_fixup(self) -> bool:
         """Whether each block needs fixing. Elsewhere, rounding gives equal inputs their bits back by itself."""
         formula, count = self.formula, len(self.inputs)
+        if not formula.subtracts and real(self.dtype) != FLOAT64:
+            return False
         if formula.subtracts and (count > _GROUP or formula.divisor < 0 or self.is_variance):
             return True
         wide = FLOAT64 in (real(self.dtype), real(self.inputs[-1].dtype))
@@ -112,7 +150,7 @@ class Sum(Tensor):
         kept = newest
         if kind != dtype:
             kept = scratch.take(len(out))
-            kernels.backend(formula.device)((weighted_sum, (kind,), (dtype, False)), [newest], [1, 1], [kept], scratch)
+            kernels.run((weighted_sum, (kind,), (dtype, False)), [newest], [1, 1], [kept])
             bits(kept, dtype)[np.isnan(values(kept, dtype))] = NAN[dtype]
         bits(out, dtype)[np.isnan(values(out, dtype))] = NAN[dtype]
         np.copyto(bits(out, dtype), bits(kept, dtype), where=same)

@@ -1,7 +1,7 @@
 """Passes over whole tensors that must come before the first block of a result: dot products and exact thresholds.
 
 A pass is made when its answer is first needed, by all the threads that need it. It holds one block of each tensor, so
-it reads them again for each pass and for the result.
+it reads them again for each pass and for the result. It always runs on the CPU.
 """
 
 import threading
@@ -13,8 +13,8 @@ from typing import Any, Generic, TypeVar
 from ckptbuild import progress
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import kernels
-from ckptbuild.tensors.dtypes import EXPONENT, FLOAT32, FLOAT64, real
-from ckptbuild.tensors.kernels.value import INT32, Blocks, Counted, Numbers, Summed, Value
+from ckptbuild.tensors.dtypes import EXPONENT, FLOAT32, FLOAT64, DType, real
+from ckptbuild.tensors.kernels.value import INT32, Blocks, Call, Counted, Numbers, Summed, Value
 from ckptbuild.tensors.tensor import BLOCK, Tensor
 
 T = TypeVar("T")
@@ -29,20 +29,14 @@ def spans(start: int, stop: int, tensors: int) -> list[Span]:
     return [(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
-def run_over(
-    tensors: Sequence[Tensor],
-    span: Span,
-    device: str,
-    kernel: Callable[..., Any],
-    constants: tuple[object, ...],
-    scalars: Numbers,
-    outs: Blocks,
-    scratch: Scratch,
-) -> Numbers:
+def dtypes_of(tensors: Sequence[Tensor]) -> tuple[DType, ...]:
+    return tuple([real(tensor.dtype) for tensor in tensors])
+
+
+def run_over(tensors: Sequence[Tensor], span: Span, call: Call, outs: Blocks, scratch: Scratch) -> Numbers:
     """Read a span of each tensor, and run a kernel on them."""
-    mark, dtypes = scratch.used, tuple([real(tensor.dtype) for tensor in tensors])
-    blocks = [tensor.read(*span, scratch) for tensor in tensors]
-    found = kernels.backend(device)((kernel, dtypes, constants), blocks, scalars, outs, scratch)
+    mark = scratch.used
+    found = kernels.run(call[0], [tensor.read(*span, scratch) for tensor in tensors], call[1], outs)
     scratch.used = mark
     return found
 
@@ -103,9 +97,9 @@ class Products:
     The places where one of them is not finite, as in a mask, are left out. Spans are added in their order.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], device: str, *, from_base: bool) -> None:
+    def __init__(self, tensors: Sequence[Tensor], *, from_base: bool) -> None:
         count = len(tensors) - from_base
-        self.tensors, self.device, self.from_base = tensors, device, from_base
+        self.tensors, self.from_base = tensors, from_base
         self.pairs = tuple((first, second) for first in range(count) for second in range(first, count))
         self.totals = [0.0] * len(self.pairs)
         self.waiting: dict[int, tuple[int, Numbers]] = {}  # by their starts, the spans that came before their turn
@@ -115,8 +109,8 @@ class Products:
     def _work(self, left: Iterator[Span], scratch: Scratch) -> None:
         for span in left:
             for finite in (False, True):
-                constants = self.pairs, self.from_base, finite
-                found = run_over(self.tensors, span, self.device, _products, constants, (), (), scratch)
+                variant = _products, dtypes_of(self.tensors), (self.pairs, self.from_base, finite)
+                found = run_over(self.tensors, span, (variant, ()), (), scratch)
                 if sum(found) * 0 == 0:
                     break
             with self.adding:
@@ -148,8 +142,8 @@ class Thresholds:
     It is a radix selection: each pass counts the next digit, among the values that have the digits found so far.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], device: str, ranks: Sequence[int]) -> None:
-        self.tensors, self.device, self.ranks = tensors, device, list(ranks)
+    def __init__(self, tensors: Sequence[Tensor], ranks: Sequence[int]) -> None:
+        self.tensors, self.ranks = tensors, list(ranks)
         self.known = [0] * len(ranks)
         self.counts: Any = None
         self.adding = threading.Lock()
@@ -164,11 +158,11 @@ class Thresholds:
         import numpy as np
 
         def work(left: Iterator[Span], scratch: Scratch) -> None:
-            counts = None
+            counts, variant = None, (_digits, dtypes_of(self.tensors), (shift, width))
             for span in left:
                 counts = np.zeros((len(self.ranks), 1 << width), np.int64) if counts is None else counts
                 tables = [row.view(np.uint8).data for row in counts]
-                run_over(self.tensors, span, self.device, _digits, (shift, width), self.known, tables, scratch)
+                run_over(self.tensors, span, (variant, self.known), tables, scratch)
             if counts is not None:
                 with self.adding:
                     self.counts = counts if self.counts is None else np.add(counts, self.counts, out=counts)

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from ckptbuild import progress
 from ckptbuild.errors import Error
 from ckptbuild.storage import gathering
-from ckptbuild.storage.sink import Sink
 from ckptbuild.storage.threads import Scratch, spread
-from ckptbuild.tensors import layout
-from ckptbuild.tensors.layout import Layout
+from ckptbuild.tensors import batches, layout
+from ckptbuild.tensors.layout import FileLayout, Layout, Row, ShardedLayout
 from ckptbuild.tensors.sources import FileTensor, sources_of
 from ckptbuild.tensors.tensor import BLOCK, Tensor
 
@@ -29,8 +28,8 @@ class _Output:
 class _Placed(NamedTuple):
     output: _Output
     tensor: Tensor
-    sink: Sink
-    offset: int
+    row: Row
+    place: int  # among the row's tensors
 
 
 class _Group(NamedTuple):
@@ -50,18 +49,29 @@ def write(files: Layout, path: str) -> dict[str, Any]:
 
 
 def _write_all(outputs: Sequence[_Output]) -> None:
-    if len(outputs) == 1:
-        outputs[0].findings = layout.write(outputs[0].files, outputs[0].path)
-        return
+    alone = [output for output in outputs if len(outputs) == 1 or _uses_gpu(output.files)]
+    for output in alone:
+        with _Guard(output):
+            output.findings = layout.write(output.files, output.path, direct=not output.job.read_soon)
+    _write_together([output for output in outputs if output not in alone])
+
+
+def _uses_gpu(files: Layout) -> bool:
+    rows = (file.parts for file in files if isinstance(file, FileLayout | ShardedLayout))
+    return any(isinstance(part, Tensor) and batches.sum_on_gpu(part) for parts in rows for part in parts)
+
+
+def _write_together(outputs: Sequence[_Output]) -> None:
     keep_open = sum(len(output.files) for output in outputs) <= _OPEN_FILES
     stacks = {output: ExitStack() for output in outputs}
-    sinks: dict[_Output, dict[int, Sink]] = {}
+    rows: dict[_Output, dict[int, Row]] = {}
     placed: list[_Placed] = []
     for output in outputs:
         with _Guard(output):
-            sinks[output] = layout.open_sinks(output.files, output.path, stacks[output], keep_open=keep_open)
-            for index, sink in sinks[output].items():
-                placed += (_Placed(output, t, sink, offset) for offset, t in layout.tensors_in(output.files[index]))
+            options = {"keep_open": keep_open, "direct": not output.job.read_soon}
+            rows[output] = layout.open_rows(output.files, output.path, stacks[output], **options)
+            for row in rows[output].values():
+                placed += (_Placed(output, tensor, row, place) for place, tensor in enumerate(row.tensors))
     groups = _grouped(placed)
     for one in placed:
         one.output.job.total += one.tensor.nbytes
@@ -73,7 +83,7 @@ def _write_all(outputs: Sequence[_Output]) -> None:
         for output in outputs:
             with _Guard(output):
                 with stacks[output]:
-                    findings = None if output.error else layout.finish(output.files, output.path, sinks[output])
+                    findings = None if output.error else layout.finish(output.files, output.path, rows[output])
                 output.findings = findings
 
 
@@ -119,16 +129,13 @@ def _write_block(task: tuple[_Group, int], scratch: Scratch) -> None:
     if not (live := [one for one in placed if not one.output.error]):
         return
     stop = min(start + BLOCK, placed[0].tensor.count)
-    try:
-        for source in shared:
-            if scratch.used < _HELD_BYTES:
-                with suppress(Exception):  # each output that needs the block will meet the same error
-                    scratch.held[source, start, stop] = source.read(start, stop, scratch)
-        mark = scratch.used
-        for output, tensor, sink, offset in live:
-            with _Guard(output):
-                sink.write(data := tensor.read(start, stop, scratch), offset + start * tensor.dtype.size)
-                output.job.advance(len(data))
-            scratch.used = mark
-    finally:
-        scratch.held.clear()
+    for source in shared:
+        if scratch.used < _HELD_BYTES:
+            with suppress(Exception):  # each output that needs the block will meet the same error
+                scratch.held[source, start, stop] = source.read(start, stop, scratch)
+    mark = scratch.used
+    for output, tensor, row, place in live:
+        with _Guard(output):
+            row.write(place, start, data := tensor.read(start, stop, scratch))
+            output.job.advance(len(data))
+        scratch.used = mark

@@ -81,10 +81,10 @@ def confine(*, may_look):
             raise Escaped(path)
         return stamp(path) if inside(path) else None
 
-    def write(self, paths, cut, **options):
+    def write(self, paths, *sizes, **options):
         if not all(map(inside, paths)):
             raise Escaped(paths)
-        create(self, paths, cut, **options)
+        create(self, paths, *sizes, **options)
 
     entries._LOCAL.stamp, sink.Sink.__init__ = look, write
     entries.is_url = lambda path: False  # so no input reaches the network

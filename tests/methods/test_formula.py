@@ -32,7 +32,7 @@ def average(request, project, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     if request.param == "torch on the CPU":
-        monkeypatch.setattr(kernels, "backend", lambda device, run=TorchBackend("cpu"): run)  # noqa: B008
+        monkeypatch.setattr(kernels, "gpu", lambda device, run=TorchBackend("cpu"): run)  # noqa: B008
     device = "cuda" if request.param == "cuda" else "cpu"
 
     def run(states, keys="method: mean", *, fails=False):

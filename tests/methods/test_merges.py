@@ -63,7 +63,7 @@ def machine(request, monkeypatch):
         pytest.skip("no CUDA device")
     if "thread" not in request.param:
         backend = TorchBackend("cuda" if request.param == "cuda" else "cpu")
-        monkeypatch.setattr(kernels, "backend", lambda device: backend)
+        monkeypatch.setattr(kernels, "gpu", lambda device: backend)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -7,51 +7,58 @@ import numpy as np
 import pytest
 import torch
 
-from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import kernels
 from ckptbuild.tensors.dtypes import DTYPES, FLOAT16, FLOAT32, FLOAT64
 from ckptbuild.tensors.kernels.pytorch import TorchBackend
 from ckptbuild.tensors.sums import weighted_sum
 
-SCRATCH = Scratch()  # which stays pinned
+
+def on_the_cpu(kernel, inputs, scalars, outs, *constants):
+    variant = kernel, tuple(DTYPES[array.dtype.name] for array in inputs), constants
+    blocks, results = ([array.view("u1").data for array in arrays] for arrays in (inputs, outs))
+    return list(kernels.run(variant, blocks, scalars, results))
 
 
 @pytest.fixture(params=["cpu", "torch on the CPU", "cuda"])
 def run(request):
+    """Fills one output, and returns whether an element met the kernel's condition."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    backend = TorchBackend("cpu") if request.param == "torch on the CPU" else kernels.backend(request.param)
 
-    def call(kernel, inputs, scalars, outs, *constants):
+    def call(kernel, inputs, scalars, out, *constants):
+        if request.param == "cpu":
+            return on_the_cpu(kernel, inputs, scalars, [out], *constants) == [1]
+        backend = TorchBackend("cuda" if request.param == "cuda" else "cpu")
         variant = kernel, tuple(DTYPES[array.dtype.name] for array in inputs), constants
-        blocks, results = ([array.view("u1").data for array in arrays] for arrays in (inputs, outs))
-        return list(backend(variant, blocks, scalars, results, SCRATCH))
+        return backend.run(variant, [array.view("u1") for array in inputs], [len(out)], [scalars], out.view("u1")) == {
+            0
+        }
 
     return call
 
 
-def arithmetic(elements, scalars):
+def arithmetic(elements, scalars, which):
     (x, y), (a, b) = (element.to(FLOAT64) for element in elements), scalars
-    return (a * x - y * 0.1) / b, (a / x + y).to(FLOAT32), (x * y).to(FLOAT16)
+    return ((a * x - y * 0.1) / b, (a / x + y).to(FLOAT32), (x * y).to(FLOAT16))[which], x > 100.0
 
 
 @pytest.mark.parametrize("count", [1, 15, 16, 17, 1000])
-def test_each_operator_rounds_once_into_several_outputs(run, count):
+def test_each_operator_rounds_once(run, count):
     random = np.random.default_rng(count)
     inputs = [random.normal(size=count).astype(dtype) for dtype in ("f4", "f2")]
-    outs = [np.empty(count, dtype) for dtype in ("f8", "f4", "f2")]
-    assert run(arithmetic, inputs, [0.7, 3.0], outs) == []
     x, y = (array.astype("f8") for array in inputs)
-    expected = (0.7 * x - y * 0.1) / 3, (0.7 / x + y).astype("f4"), (x * y).astype("f4").astype("f2")
-    assert [out.tobytes() for out in outs] == [array.tobytes() for array in expected]
+    results = (0.7 * x - y * 0.1) / 3, (0.7 / x + y).astype("f4"), (x * y).astype("f4").astype("f2")
+    for which, expected in enumerate(results):
+        assert not run(arithmetic, inputs, [0.7, 3.0], out := np.empty_like(expected), which)
+        assert out.tobytes() == expected.tobytes()
 
 
 def searches(elements, scalars):
     return [elements[0].equals(scalar) for scalar in scalars]
 
 
-def test_a_condition_is_reduced_over_every_element_with_no_output(run):
-    assert run(searches, [np.arange(35.0)], range(-1, 36), []) == [0, *[1] * 35, 0]
+def test_a_condition_is_reduced_over_every_element_with_no_output():
+    assert on_the_cpu(searches, [np.arange(35.0)], range(-1, 36), []) == [0, *[1] * 35, 0]
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
@@ -60,7 +67,7 @@ def test_the_weighted_sum_flags_what_is_special(run, dtype, place):
     def special(value, subtracts):
         first, last = np.ones((2, 20), dtype)
         last[place] = value
-        return run(weighted_sum, [first, last], [2.0, -1.0, 1.0], [first], DTYPES[last.dtype.name], subtracts) == [1]
+        return run(weighted_sum, [first, last], [2.0, -1.0, 1.0], first, DTYPES[last.dtype.name], subtracts)
 
     assert [special(value, True) for value in (np.nan, -np.inf, -0.0, 0.0, 2.0)] == [True, True, True, False, False]
     assert not special(-0.0, False)

@@ -5,6 +5,7 @@ No fast-math flag is set, so LLVM may neither fuse nor reorder the arithmetic.
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from functools import cache, reduce
 from operator import add
 from typing import Any
@@ -26,18 +27,21 @@ _SLOTS = LANES + 1  # of a reduction: one for each column, and one for the eleme
 compiling = threading.Lock()
 
 
-def run(variant: Variant, blocks: Blocks, scalars: Numbers, outs: Blocks, _: object) -> Numbers:
-    with compiling:
-        function = _compile(variant, len(scalars), len(outs))
-    reductions: ctypes.Array[ctypes.c_double] = function.reductions()
-    addresses = map(ctypes.addressof, map(ctypes.c_char.from_buffer, (*blocks, *outs)))
-    function(len(blocks[0]) // variant[1][0].size, reductions, *addresses, *scalars)
-    slots = reductions[:]
-    return [reduce(add, slots[first : first + _SLOTS]) for first in range(0, len(slots), _SLOTS)]
+class Kernel:
+    def __init__(self, function: Any, size: int, reductions: int, sums: bool) -> None:
+        self.function, self.size, self.sums = function, size, sums
+        self.slots = ctypes.c_double * (reductions * _SLOTS)
+
+    def __call__(self, blocks: Blocks, scalars: Numbers, outs: Blocks) -> Numbers:
+        slots, addresses = self.slots(), map(ctypes.addressof, map(ctypes.c_char.from_buffer, (*blocks, *outs)))
+        self.function(len(blocks[0]) // self.size, slots, *addresses, *scalars)
+        if not self.sums:
+            return slots[::_SLOTS]
+        return [reduce(add, slots[first : first + _SLOTS]) for first in range(0, len(slots), _SLOTS)]
 
 
 @cache
-def _compile(variant: Variant, scalars: int, outs: int) -> Any:
+def compiled(variant: Variant, scalars: int, outs: int) -> Kernel:
     pointers = 1 + len(variant[1]) + outs
     signature = ir.FunctionType(ir.VoidType(), [_I64, *[ir.PointerType()] * pointers, *[_DOUBLE] * scalars])
     build = ir.IRBuilder(ir.Function(ir.Module(), signature, "kernel").append_basic_block())
@@ -47,9 +51,8 @@ def _compile(variant: Variant, scalars: int, outs: int) -> Any:
     reductions = Loop(build, 1).emit(variant, outs, bulk, count)
     build.ret_void()
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * pointers, *[ctypes.c_double] * scalars)
-    function = machine_code(build.module, prototype)
-    function.reductions = ctypes.c_double * (reductions * _SLOTS)
-    return function
+    sums = any(isinstance(result, Summed) for result in reductions)
+    return Kernel(machine_code(build.module, prototype), variant[1][0].size, len(reductions), sums)
 
 
 def machine_code(module: Any, prototype: Any) -> Any:
@@ -116,8 +119,8 @@ class Loop:
             self.build.insert_element(empty, number, _I64(0)), empty, self.vector(INT32)(0)
         )
 
-    def emit(self, variant: Variant, outs: int, start: Any, stop: Any) -> int:
-        """Returns the number of reductions."""
+    def emit(self, variant: Variant, outs: int, start: Any, stop: Any) -> Sequence[object]:
+        """Returns what is reduced."""
         (kernel, dtypes, constants), build = variant, self.build
         _, reductions, *arguments = build.function.args
         scalars = [Value(self.compute, self.spread(x, FLOAT64), FLOAT64) for x in arguments[len(dtypes) + outs :]]
@@ -150,7 +153,7 @@ class Loop:
         index.add_incoming(following, build.block)
         build.cbranch(build.icmp_signed("<", following, stop), body, after)
         build.position_at_end(after)
-        return len(results) - outs
+        return results[outs:]
 
     def any(self, condition: Any) -> Any:
         mask = ir.IntType(self.lanes)

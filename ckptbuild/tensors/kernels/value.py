@@ -57,7 +57,7 @@ class Value:
 
 
 class Summed(NamedTuple):
-    """The sum of a float64 value over the block, in an order that any back end can follow.
+    """The sum of a float64 value over the block, in an order that is the same on any processor.
 
     The block is cut into rows of `LANES`, and those into groups of `ROWS`. Each column is added up within each group,
     and then over the groups. The result is the sum of the columns' totals, and last of the elements that fill no row.
@@ -75,7 +75,8 @@ class Counted(NamedTuple):
 
 # A kernel, the dtypes of its input blocks, and its constants. `kernel(elements, float64 scalars, *constants)` returns a
 # value for each output block, and then any to reduce over the block: a condition, to whether some element meets it,
-# or a `Summed`.
+# or a `Summed`. Kernels with a `Summed` or a `Counted` run only on the CPU.
 Variant = tuple[Callable[..., Sequence[Value | Summed | Counted]], tuple[DType, ...], tuple[object, ...]]
 Blocks = Sequence[memoryview]
 Numbers = Sequence[float]
+Call = tuple[Variant, Numbers]  # with its scalars
