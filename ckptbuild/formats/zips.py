@@ -131,9 +131,13 @@ def _content(file: File, name: str, member: Member, step: int) -> Iterator[bytes
         missing, checksum = missing - len(chunk), zlib.crc32(chunk, checksum)
         if missing:
             yield chunk
+    _verify(member, checksum)
+    yield chunk
+
+
+def _verify(member: Member, checksum: int) -> None:
     if checksum != member.checksum:
         raise zlib.error("it fails its stored checksum")
-    yield chunk
 
 
 class _Plain(Stored):
@@ -165,7 +169,8 @@ class _Plain(Stored):
         self.offset = self.offset or _data_offset(self.file, self.header, self.skip + self.nbytes) + self.skip
 
     def fetch(self, start: int, stop: int, scratch: Scratch) -> memoryview:
-        if not self.offset and stop - start == self.count:  # one read gives both the header and the data
+        # One read gives both the header and the data. It runs into the next member, which a remote file would let go.
+        if not self.offset and stop - start == self.count and not self.file.remote:
             size = self.count * self.dtype.size
             both = scratch.take(self.reach(self.skip + size), self.header)
             self.file.read_into(both, self.header)

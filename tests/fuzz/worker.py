@@ -12,7 +12,6 @@ import resource
 import sys
 import traceback
 import warnings
-import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,9 +21,9 @@ ODD = [None, True, 0, -1, 1, 2**31, 2**64, 10**400, 0.5, float("nan"), [], {}, [
 ODD += ["", ".", "..", "../outside", "/outside", "a/b", "a://b", "a\0/b", "\ud800", "x" * 300]
 ODD += ["${", "${n}", "${output}", "${env.}", "(", "a{99999999999}", "\\9", "~x", "*", "[", "'", "1e99GB", 1e308]
 WATCHED = {
-    **{"orbax": "orbax", "baselines": "archive|inner|zips", "nemo": "archive|inner"},
-    **{"pickle": "pickles", "torch": "pickles|pytorch|trees|zips|views", "dcp": "pickles|distributed|pieces"},
-    **{"tf": r"\.tensorflow|pieces", "tfjs": r"\.tfjs\.", "keras": "keras|zips", "zip": "zips", "npz": "npz|zips"},
+    **{"orbax": "orbax", "baselines": "archive|inner|zip", "nemo": "archive|inner"},
+    **{"pickle": "pickles", "torch": "pickles|pytorch|trees|zip|views", "dcp": "pickles|distributed|pieces"},
+    **{"tf": r"\.tensorflow|pieces", "tfjs": r"\.tfjs\.", "keras": "keras|zip", "zip": "zip", "npz": "npz|zip"},
     **{
         "safetensors": "safetensors",
         "unusable": "unusable|safetensors",
@@ -57,13 +56,14 @@ def lower_limits():
 
 def ignore_checksums():
     """A fuzzer cannot compute them, so they would hide all that lies behind."""
+    from ckptbuild.formats import zips
     from ckptbuild.formats.tensorflow import table
     from ckptbuild.tensors.sources import FileTensor
 
     masked = table.masked
     table.masked = lambda checksum: Accepted(masked(checksum))
     FileTensor.verify = lambda self, checksum: None
-    zipfile.ZipExtFile._update_crc = lambda self, data: None
+    zips._verify = lambda member, checksum: None
 
 
 def confine(*, may_look):

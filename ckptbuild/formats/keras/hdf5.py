@@ -118,7 +118,7 @@ class _Outline(NamedTuple):
 
 @lru_cache(maxsize=16)
 def _outlines(size: int) -> deque[_Outline]:
-    """Of the last files of this size. The files of one run differ only in their tensors, and h5py is slow."""
+    """Of the last files of this size. Those of one run often differ only in their tensors, and h5py is slow."""
     return deque(maxlen=4)
 
 
@@ -132,7 +132,8 @@ def read(file: File, checked: File) -> Hdf5Tree:
         tree = Hdf5Tree(outline.nodes, tensors, {})
     else:
         tree = _parse(file, checked)
-        known.extendleft(_outline(file, tree))
+        if outline := _outline(file, tree):
+            known.appendleft(outline)
     for path, tensor in tree.tensors.items():
         if type(tensor) is Stored and _is_counter(tensor):
             data = file.read(tensor.offset, tensor.nbytes)
@@ -144,15 +145,16 @@ def _is_counter(tensor: Tensor) -> bool:
     return tensor.dtype.kind == "int" and not tensor.shape
 
 
-def _outline(file: File, tree: Hdf5Tree) -> Iterator[_Outline]:
-    """None if the library must read a tensor, or if there is too much to keep."""
+def _outline(file: File, tree: Hdf5Tree) -> _Outline | None:
+    """None if the library must read a tensor, if tensors overlap, or if there is too much to keep."""
     stored = {path: tensor for path, tensor in tree.tensors.items() if type(tensor) is Stored}
     ranges = sorted((tensor.offset, tensor.offset + tensor.nbytes) for tensor in stored.values())
     gaps = [(end, start - end) for (_, end), (start, _) in pairwise([(0, 0), *ranges, (file.size, 0)]) if start != end]
     sizes = [size for _, size in gaps]
-    if len(stored) == len(tree.tensors) and min(sizes, default=0) > 0 and sum(sizes) <= _KEPT_BYTES:
-        places = {path: (tensor.dtype, tensor.shape, tensor.offset) for path, tensor in stored.items()}
-        yield _Outline(tree.nodes, places, [(offset, file.read(offset, size)) for offset, size in gaps])
+    if len(stored) < len(tree.tensors) or min(sizes, default=0) <= 0 or sum(sizes) > _KEPT_BYTES:
+        return None
+    places = {path: (tensor.dtype, tensor.shape, tensor.offset) for path, tensor in stored.items()}
+    return _Outline(tree.nodes, places, [(offset, file.read(offset, size)) for offset, size in gaps])
 
 
 def _parse(file: File, checked: File) -> Hdf5Tree:
