@@ -17,14 +17,15 @@ from ckptbuild.tensors.dtypes import FLOAT64, DType
 from ckptbuild.tensors.sums import Formula, Sum
 from ckptbuild.tensors.tensor import Tensor
 
-_SAMPLED = 8  # weights, to tell how much of the update of {self.adapter.label} survives rounding
+_SAMPLED = 8  # weights, to tell how much of the update survives rounding
 _LITTLE = 0.9
 
 
 class Fold:
-    def __init__(self, placed: Placement, allow_nonfinite: bool) -> None:
-        self.placed, self.allow_nonfinite = placed, allow_nonfinite
-        self.base, self.adapter, self.vocabulary = placed.base, placed.adapter, placed.vocabulary
+    def __init__(self, base: Checkpoint, adapter: Checkpoint, rename: Mapping[str, str], allow_nonfinite: bool) -> None:
+        self.base, self.adapter, self.allow_nonfinite = base, adapter, allow_nonfinite
+        self.placed = Placement(base, adapter, rename)
+        self.vocabulary = self.placed.vocabulary
 
     def _tensor(self, name: str, change: Change, dtype: DType) -> Tensor:
         origin, tensor = Origin(self.adapter.label, name, self.allow_nonfinite), self.placed.start(name)
@@ -67,6 +68,7 @@ class Fold:
         return changes, apart
 
     def result(self, dtype: DType | None) -> Checkpoint:
+        """The base plus the update, read lazily. Changed weights have `dtype`, or else the base's type."""
         base, words = self.base, self.vocabulary
         changes, untied = self._tied_changes()
         items, model = dict(base.items), base.items[next(iter(self.placed.keys.values()))]
@@ -82,16 +84,8 @@ class Fold:
         parted = [name for name, tensor in self.placed.tensors.items() if tensor in shared and name not in made]
         if parted and not untied:
             progress.notice(f"tied in the base to a weight that the adapter changes, so now apart: {listing(parted)}")
-
-        config, sizes = (
-            words.config,
-            {made.get(n, self.placed.tensors[n]).shape[0]: n for n in (*words.tables, words.head) if n},
-        )
-        sizes |= {made[name].shape[0]: name for name in made if name in words.sized or vocabulary.HEAD.fullmatch(name)}
-        if resized := next((size for size in sizes if size != words.size), 0) if words.size else 0:
-            if sizes.keys() - {resized}:
-                other = sizes[min(sizes.keys() - {resized})]
-                raise self.placed.refusal(f"'{sizes[resized]}' has {resized} rows, unlike '{other}'")
+        config = words.config
+        if resized := self._new_size(made):
             config = vocabulary.with_setting(config, "vocab_size", words.size, resized)
             progress.notice(f"the vocabulary has {resized} tokens, where the base's has {words.size}")
         if untied:
@@ -106,6 +100,16 @@ class Fold:
         # The base's own layout has no room for a new tensor, nor for two where it had one.
         same = len({item.tensor for item in items.values()}) == len({item.tensor for item in base.items.values()})
         return replace(base, label=self.adapter.label, items=items, files=files, native=base.native if same else None)
+
+    def _new_size(self, made: Mapping[str, Tensor]) -> int:
+        """Of the vocabulary, or 0 where that is as in the base."""
+        words = self.vocabulary
+        sizes = {made.get(n, self.placed.tensors[n]).shape[0]: n for n in (*words.tables, words.head) if n}
+        sizes |= {made[name].shape[0]: name for name in made if name in words.sized or vocabulary.HEAD.fullmatch(name)}
+        resized = next((size for size in sizes if size != words.size), 0) if words.size else 0
+        if resized and (others := sizes.keys() - {resized}):
+            raise self.placed.refusal(f"'{sizes[resized]}' has {resized} rows, unlike '{sizes[min(others)]}'")
+        return resized
 
     def _with_labels(self, config: dict[str, Any], made: Mapping[str, Tensor]) -> dict[str, Any]:
         """The config with as many labels as a new classifier has outputs."""
@@ -124,7 +128,6 @@ class Fold:
         if not (sample := sorted(narrow)[:: math.ceil(len(narrow) / _SAMPLED) or 1]):
             return
         share = surviving([(self.placed.start(n), unrounded(made[n]), made[n]) for n in sample])
-        text = (
-            f"about {share:.0%} of the update of {self.adapter.label} survives rounding to {made[sample[0]].dtype.name}"
-        )
+        kind = made[sample[0]].dtype.name
+        text = f"about {share:.0%} of the update of {self.adapter.label} survives rounding to {kind}"
         progress.notice(text + ("; 'dtype: float32' keeps it" if share < _LITTLE else ""))

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 
 from ckptbuild import formats, progress
-from ckptbuild.adapters import is_adapter
 from ckptbuild.adapters.named_base import folders_named
+from ckptbuild.adapters.peft import is_adapter
 from ckptbuild.errors import BadFile, Error
 from ckptbuild.formats.configs import ADAPTER_CONFIG, parsed
 from ckptbuild.storage.entries import Entry

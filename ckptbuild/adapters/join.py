@@ -36,9 +36,8 @@ def join(inputs: Sequence[Checkpoint], average: Checkpoint, formula: Formula) ->
         if odd := checkpoint.items.keys() ^ average.items.keys():
             raise Error(checkpoint.label, f"'{min(odd)}' is not in every adapter", "they must adapt the same modules")
         if peft.parameters(config) != peft.parameters(configs[-1]):
-            raise Error(
-                checkpoint.label, f"its 'target_parameters' are not those of {average.label}", "leave one of them out"
-            )
+            fact = f"its 'target_parameters' are not those of {average.label}"
+            raise Error(checkpoint.label, fact, "leave one of them out")
         if key := next((key for key in _PLACES if config.get(key) != configs[-1].get(key)), None):
             raise Error(checkpoint.label, f"its '{key}' is not that of {average.label}", "leave one of them out")
     owners: dict[str, list[str]] = {}

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ckptbuild.errors import BadFile
+from ckptbuild.formats import configs
 from ckptbuild.formats.configs import ADAPTER_CONFIG
 from ckptbuild.tensors.checkpoint import Checkpoint
 
@@ -29,6 +30,12 @@ MOST_ORDERS = 720  # of one module's parameters, that are tried
 class Setting(NamedTuple):
     rank: int
     scale: float  # what PEFT multiplies the product by
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether it is a PEFT folder, or the file of weights from one."""
+    factors = (key for key in checkpoint.items if key.startswith("base_model.") and FACTOR.fullmatch(key))
+    return configs.is_adapter(checkpoint) or any(factors)
 
 
 def unusual_keys(config: dict[str, Any]) -> list[str]:

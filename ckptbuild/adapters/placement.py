@@ -156,9 +156,8 @@ class Placement:
     def _add_whole(self, key: str, name: str) -> None:
         tensor, place = self.adapter.items[key].tensor, self._place(name)
         saved = [*(self.config.get("modules_to_save") or ()), *(self.config.get("modules_to_tie") or ())]
-        trained = any(f"{module}." in name for module in saved) and not re.search(
-            r"\.(original_module|base_layer)", key
-        )
+        frozen = re.search(r"\.(original_module|base_layer)", key)
+        trained = not frozen and any(f"{module}." in name for module in saved)
         # A head's bias may be stored under the name of the module around it.
         place = place or (self.places.of(name.replace(".decoder.", ".")) if name.endswith(".decoder.bias") else None)
         name = name.replace(".decoder.bias", ".bias") if place and not place.endswith(".decoder.bias") else name
@@ -191,9 +190,8 @@ class Placement:
             needed = {"A", "B"} | ({"magnitude_vector"} if self.config.get("use_dora") else set())
             needed |= {"B.bias"} if self.config.get("lora_bias") else set()
             if parts and (odd := needed ^ parts.keys()):
-                fact = (
-                    f"'{parts[min(odd)]}' is not in its config" if min(odd) in parts else f"lora_{min(odd)} is missing"
-                )
+                part = min(odd)
+                fact = f"'{parts[part]}' is not in its config" if part in parts else f"lora_{part} is missing"
                 raise self.refusal(f"{fact}, for '{owner}'", "restore the adapter from a copy")
         if not (wrappers := [parts for parts in wrappers if parts]):
             return []
@@ -205,16 +203,12 @@ class Placement:
         }
         fitting = [order for order, updates in tried.items() if all(update.orientations for update in updates)]
         if not fitting and orders:
-            odd_one = next(update for update in tried[orders[0]] if not update.orientations)
-            if not odd_one.parts:
-                raise self.refusal(f"'{odd_one.key}' has no place in {self.base.label}")
-            key = odd_one.key
-            if (
-                odd_one.a.shape[1:] in (odd_one.shape[1:], odd_one.shape[:1])
-                and odd_one.a.shape[0] == odd_one.setting.rank
-            ):
-                key = next(parts["B"] for parts in wrappers if parts["A"] == key)
-            raise self._misshapen(key, odd_one.parts[0], odd_one.shape, odd_one.setting.rank)
+            unfit = next(update for update in tried[orders[0]] if not update.orientations)
+            if not unfit.parts:
+                raise self.refusal(f"'{unfit.key}' has no place in {self.base.label}")
+            a_fits = unfit.a.shape[1:] in (unfit.shape[1:], unfit.shape[:1]) and unfit.a.shape[0] == unfit.setting.rank
+            key = next(parts["B" if a_fits else "A"] for parts in wrappers if parts["A"] == unfit.key)
+            raise self._misshapen(key, unfit.parts[0], unfit.shape, unfit.setting.rank)
         fitting = [order for order in fitting if peft.is_declared(order[::-1])] if fitting[1:] else fitting
         if len(fitting) != 1:
             fact = f"nothing says which of {listing(targets)} '{wrappers[0]['A']}' adapts"

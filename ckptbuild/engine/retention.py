@@ -127,10 +127,8 @@ class Retention:
             if upstream := old.upstream.get(row["path"]):
                 path, digest = resolve(workspace.root, upstream[0]), upstream[1]
                 if workspace.content(path) != digest:  # then it is as safe as that output was
-                    ways, heir = (
-                        list(workspace.provenances(path, digest)),
-                        next(workspace.provenances(path, self._digest_at(path)), None),
-                    )
+                    ways = list(workspace.provenances(path, digest))
+                    heir = next(workspace.provenances(path, self._digest_at(path)), None)
                     moved_on = (
                         heir
                         and ways

@@ -154,6 +154,8 @@ def layout(name: str, checkpoint: "Checkpoint", options: Options | None = None) 
     if checkpoint.format != name and (odd := [key for key in checkpoint.items if _SURROGATE.search(key)]):
         raise Error(checkpoint.label, f"the name {odd[0]!a} is not Unicode text", "change it with 'rename'")
     own = checkpoint if checkpoint.format == name else replace(checkpoint, native=None)
+    if own.native is None and not (named(name).export or named(name).holds_files):
+        raise Error(own.label, f"only an unchanged structure of its own is written as {name}", "choose another format")
     check_dtype(named(name), options := options or Options())
     files = named(name).code.layout(own, options)
     return own.around(own, files, options) if own.around and own is checkpoint else files

@@ -14,8 +14,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
-from ckptbuild.errors import BadFile, Error, Unfinished
+from ckptbuild.errors import BadFile, Unfinished
 from ckptbuild.formats import flat, pickles, safetensors, translating, trees
+from ckptbuild.formats.huggingface import side_files
 from ckptbuild.options import Options
 from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.entries import Entry
@@ -84,7 +85,6 @@ def read(entry: Entry) -> Checkpoint:
 
 def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
     from ckptbuild.formats import resuming
-    from ckptbuild.formats.huggingface import side_files
 
     of_trainer = side_files.is_resume_copy(entry.name)
     result = resuming.rest(checkpoint, entry, need if of_trainer else need._replace(optimizer=""))
@@ -101,10 +101,6 @@ def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
-    from ckptbuild.formats.huggingface import side_files
-
-    if checkpoint.native is None:
-        raise Error(checkpoint.label, "only a torch.distributed.checkpoint is written as one", "choose another format")
     with translating(checkpoint.label):
         files = _files(checkpoint)
     carried = {n: file for n, file in checkpoint.files.items() if checkpoint.has_optimizer or not _SAVED.match(n)}

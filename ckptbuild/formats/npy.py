@@ -9,7 +9,6 @@ import pickle
 from ckptbuild import progress
 from ckptbuild.errors import Error
 from ckptbuild.options import Options
-from ckptbuild.storage.entries import Entry
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import FileLayout, Layout, Part
@@ -25,10 +24,6 @@ CODES = {
     for dtype in DTYPES.values()
     if dtype.kind not in ("quantised", "opaque") and dtype.name not in _WIDER
 }
-
-
-def recognise(entry: Entry, head: bytes) -> bool:
-    return False
 
 
 def header(descr: str, shape: Shape) -> bytes:

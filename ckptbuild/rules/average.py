@@ -58,9 +58,8 @@ class Average(Streaming):
             )
         if output.path.endswith(UNWRITTEN) and not output.path.endswith(own.own_suffixes):
             raise Error(f"ckptbuild writes no {suffix} files", "change 'output'")
-        return output, formats.asked_by(output.path, from_file=bool(facts.suffix) or own.nested) or formats.average_of(
-            own
-        )
+        asked = formats.asked_by(output.path, from_file=bool(facts.suffix) or own.nested)
+        return output, asked or formats.average_of(own)
 
     def reading(self, context: Context, member: Member, *, newest: bool) -> Input:
         return self.input(context, member, None if self.options.base else self.destination(member)[1], whole=newest)
@@ -96,17 +95,15 @@ class Average(Streaming):
         return environment.typed(self.options.method)
 
     def work(self, context: Context, members: Sequence[Member], form: Format) -> "Averaging":
-        from ckptbuild.rules.actions import joining
+        from ckptbuild.adapters.join import is_factored
         from ckptbuild.rules.actions.averaging import Averaging
+        from ckptbuild.rules.actions.joining import Joining
 
         given = {key: value for key, value in self.options.given.items() if not self.fields[key].script}
-        options, one_run = (
-            AverageOptions(given, device=context.settings.device or self.options.device),
-            of_one_run(members),
-        )
-        joins = not (one_run or options.base) and joining.is_needed(members[-1].save.open())
-        kind = joining.Joining if joins else Averaging
-        return kind(options, form, [self.keys(member) for member in members], one_run)
+        options = AverageOptions(given, device=context.settings.device or self.options.device)
+        one_run = of_one_run(members)
+        joins = not (one_run or options.base) and is_factored(members[-1].save.open())
+        return (Joining if joins else Averaging)(options, form, [self.keys(member) for member in members], one_run)
 
 
 def adapter_config(member: Member) -> Entry | None:

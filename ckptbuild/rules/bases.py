@@ -12,6 +12,7 @@ from ckptbuild.runs.find import Finder
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.source import Source
 from ckptbuild.storage.entries import Entry, is_url
+from ckptbuild.storage.prefixes import is_within
 
 if TYPE_CHECKING:
     from ckptbuild.rules.streaming import Streaming
@@ -40,9 +41,9 @@ def find(rule: "Streaming", context: Context, members: Sequence[Member]) -> list
 
 def _refuse_output(rule: "Streaming", context: Context, path: str) -> None:
     """The manifest does not show what `auto` stands for, so neither the order of targets nor their outputs heed it."""
-    folder = os.path.join(os.path.realpath(path), "")
+    folder = os.path.realpath(path)
     for output, name in () if is_url(path) else context.workspace.owners.items():
-        if folder.startswith(os.path.join(output, "")):
+        if is_within(folder, output):
             fact = f"'base: auto' stands for {Entry.at(rule.root, path)}, which {name} writes"
             raise Error(fact, "give it another 'output'" if name == rule.name else f"set 'base: {name}'")
 

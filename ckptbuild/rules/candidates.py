@@ -10,6 +10,7 @@ from ckptbuild.runs import series
 from ckptbuild.runs.find import Finder, stamp_of
 from ckptbuild.runs.member import Member, Run
 from ckptbuild.runs.save import Save
+from ckptbuild.runs.select import Best
 from ckptbuild.runs.source import Source
 from ckptbuild.runs.trainers.base import Facts
 
@@ -45,6 +46,12 @@ def recorded_row(context: Context, user: str, target: str) -> Row:
     records = context.workspace.lock.targets
     rows = records[user]["inputs"] if user in records else []
     return next((row for row in rows if row.get("origin") == records[target]["digest"]), {})
+
+
+def ranked(rows: list[Row], best: Best) -> list[Row]:
+    """Those that have the score, best first. Ties go to the later."""
+    scored = [row for row in reversed(rows) if row["scores"].get(best.metric) is not None]
+    return sorted(scored, key=lambda row: row["scores"][best.metric] * (1 if best.mode == "min" else -1))
 
 
 def of_evaluation(context: Context, user: str, evaluation: "Rule") -> Iterator[tuple[Member | None, Row]]:

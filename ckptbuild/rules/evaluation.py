@@ -11,6 +11,7 @@ from ckptbuild.engine.retention import series
 from ckptbuild.engine.target import Build, Context, Input, Missing, Result, Target
 from ckptbuild.errors import Error, InputChanged, TooFew, listing
 from ckptbuild.rules.base import Rule
+from ckptbuild.rules.candidates import ranked
 from ckptbuild.rules.evaluator import Evaluator, Scores
 from ckptbuild.rules.needs import files_at
 from ckptbuild.rules.options import EvaluationOptions
@@ -46,10 +47,12 @@ class Evaluation(Rule):
         rows = sorted([*past, *present], key=_place)
         if not rows:
             raise TooFew("it has no candidate yet", "check 'from'")
-        unscored = [row for row in present if not (row.update(scores=evaluator.known(row["key"])) or row["scores"])]
-        absent = [
-            row["candidate"] for row in unscored if row["candidate"] in self.scored and not self._is_there(context, row)
-        ]
+        for row in present:
+            row["scores"] = evaluator.known(row["key"])
+        unscored = [row for row in present if not row["scores"]]
+        made = (row for row in unscored if row["candidate"] in self.scored and row["digest"] not in self.early)
+        if absent := [row["candidate"] for row in made if not _is_there(context, row)]:
+            raise Missing(absent)
 
         def action(staged: str) -> Result:
             found: dict[str, Scores] = {}
@@ -68,23 +71,15 @@ class Evaluation(Rule):
             failure = Error(f"{listing(errors)} could not be scored: {next(iter(errors.values()))}") if errors else None
             return Result({"judge": evaluator.judge}, [{"scores": own} for own in scores], failure=failure)
 
-        if needed := [
-            row["candidate"] for row in unscored if row["candidate"] in absent and row["digest"] not in self.early
-        ]:
-            raise Missing(needed)
-        # A candidate may vanish at any time, so none of these is watched for changes.
-        notes = (
-            {key: value for key, value in row.items() if key not in ("path", "digest") and value is not None}
-            for row in rows
-        )
-        inputs = [
-            Input(context.workspace.entry(row["path"]), row["digest"], **own)
-            for row, own in zip(rows, notes, strict=True)
-        ]
-        reasons = [f"no score for {listing((row['candidate'] for row in unscored), 3)}"] * bool(unscored)
-        reasons += ["its scores changed"] * (
-            not unscored and record is not None and _table(record["inputs"]) != _table(rows)
-        )
+        def unwatched(path: str, digest: str, **notes: Any) -> Input:
+            """A candidate may vanish at any time."""
+            return Input(context.workspace.entry(path), digest, **{k: v for k, v in notes.items() if v is not None})
+
+        inputs, reasons = [unwatched(**row) for row in rows], []
+        if unscored:
+            reasons = [f"no score for {listing((row['candidate'] for row in unscored), 3)}"]
+        elif record and _table(record["inputs"]) != _table(rows):
+            reasons = ["its scores changed"]
         summary = f"{len(rows)} candidate{'s' * (len(rows) > 1)}"
         return Build(
             self.outputs[0], summary, action, inputs, evaluator.needs, False, reasons, evaluator.command.hidden()
@@ -92,14 +87,8 @@ class Evaluation(Rule):
 
     def _candidates(self, context: Context, evaluator: Evaluator) -> Iterator[Row]:
         def row(name: str, candidate: str, path: str, digest: str, step: int | None) -> Row:
-            return {
-                "candidate": candidate,
-                "from": name,
-                "path": path,
-                "digest": digest,
-                "step": step,
-                "key": evaluator.key(digest),
-            }
+            place = {"candidate": candidate, "from": name, "path": path}
+            return place | {"digest": digest, "step": step, "key": evaluator.key(digest)}
 
         for name in dict.fromkeys(self.options.from_):
             if not isinstance(meaning := self.names[name], Source):
@@ -107,11 +96,7 @@ class Evaluation(Rule):
                     record = context.workspace.lock.targets[target]
                     own = row(name, target, record["output"], record["digest"], _step_of(context, record))
                     own["terms"] = list(_terms(context.workspace.targets[target]))
-                    if (
-                        target not in context.workspace.final
-                        or self._is_there(context, own)
-                        or evaluator.known(own["key"])
-                    ):
+                    if target not in context.workspace.final or _is_there(context, own) or evaluator.known(own["key"]):
                         yield own
                 continue
             ordered = bool(self.options.last or self.options.every or self.options.span)
@@ -124,9 +109,8 @@ class Evaluation(Rule):
                     raise
                 members = []
             for member in members:
-                yield row(
-                    name, member.entry.label, member.entry.label, evaluator.content(member.entry.afresh()), member.step
-                )
+                label = member.entry.label
+                yield row(name, label, label, evaluator.content(member.entry.afresh()), member.step)
 
     def _past(self, context: Context, evaluator: Evaluator, record: Record | None, present: list[Row]) -> Iterator[Row]:
         """The rows of earlier builds that still hold. After an edit, those of candidates that it leaves out do not."""
@@ -148,7 +132,7 @@ class Evaluation(Rule):
                 past["scores"] = None
             past["scores"] = past.get("scores") or evaluator.known(key)
             doubtful = record["recipe"] != self.recipe or not past["scores"]
-            if not (doubtful and row["candidate"] == row["path"] and self._is_there(context, row)):
+            if not (doubtful and row["candidate"] == row["path"] and _is_there(context, row)):
                 yield past
 
     def _note_losses(self, context: Context, rows: list[Row], missed: list[str]) -> None:
@@ -165,10 +149,6 @@ class Evaluation(Rule):
         if found := sorted({gap for line in steps.values() for gap in gaps(line)}):
             between = listing((f"{low} and {high}" for low, high in found), 3)
             progress.notice(f"the scores have a gap between steps {between}; no build saw what was there, if anything")
-
-    @staticmethod
-    def _is_there(context: Context, row: Row) -> bool:
-        return stamp_of(context.workspace.entry(row["path"])) is not None
 
     def _score(self, context: Context, evaluator: Evaluator, row: Row) -> Scores:
         if isinstance(early := self.early.get(row["digest"]), Error):
@@ -191,9 +171,8 @@ class Evaluation(Rule):
         row = {"candidate": name, "path": record["output"], "digest": record["digest"]}
         try:
             self.evaluator = evaluator = self.evaluator or Evaluator(self, context, "run")
-            self.early[record["digest"]] = self._score(
-                context, evaluator, row | {"key": evaluator.key(record["digest"])}
-            )
+            row["key"] = evaluator.key(row["digest"])
+            self.early[row["digest"]] = self._score(context, evaluator, row)
         except InputChanged:
             return False
         except (Error, OSError) as error:
@@ -220,9 +199,8 @@ class Evaluation(Rule):
             if not row["scores"]
             and ((name := row["candidate"]) in context.workspace.final or "sliding" in records[name]["recipe"])
         ]
-        return [row["candidate"] for best in self.choices for row in ranked(rows, best)[: best.count]] + (
-            unscored[:_UNSCORED]
-        )
+        chosen = [row["candidate"] for best in self.choices for row in ranked(rows, best)[: best.count]]
+        return chosen + unscored[:_UNSCORED]
 
     def is_unchanged(self, context: Context, record: Record, row: Row, entry: Entry) -> bool:
         found = (context.workspace.content(entry.path), files_at(context, entry).digest) if stamp_of(entry) else ()
@@ -253,6 +231,10 @@ class Evaluation(Rule):
         return {"scores": scores, "ranked_by": {"metric": best.metric, "mode": best.mode}}
 
 
+def _is_there(context: Context, row: Row) -> bool:
+    return stamp_of(context.workspace.entry(row["path"])) is not None
+
+
 def _note_restart(present: list[Row], past: list[Row]) -> None:
     """Rotation deletes the oldest. A deleted checkpoint that is ahead of all that are left is from another attempt."""
     newest: dict[str, int] = {}
@@ -263,12 +245,6 @@ def _note_restart(present: list[Row], past: list[Row]) -> None:
             f"it also ranks deleted checkpoints up to step {max(ahead)}, which is past the run's newest; "
             "if this is a new run, give it a folder of its own"
         )
-
-
-def ranked(rows: list[Row], best: Best) -> list[Row]:
-    """Those that have the score, best first. Ties go to the later."""
-    scored = [row for row in reversed(rows) if row["scores"].get(best.metric) is not None]
-    return sorted(scored, key=lambda row: row["scores"][best.metric] * (1 if best.mode == "min" else -1))
 
 
 def _check_unchanged(entry: Entry) -> None:

@@ -97,7 +97,7 @@ class Export(Streaming):
             details = self.run(context, every, self.work(context, every, self.format, variables), staged)
             return Result({**found.details, **details}, discovered=found.discovered)
 
-        files = [key for key in self._input_keys() if converter]
+        files = self._input_keys() if converter else []
         needs = needs_of(self, context, [name for key in files for name in listed(self.options.given.get(key))])
         if meta := self._meta(context, every[0]):  # it may lie in an average, which `needs` passes over
             needs.append(files_at(context, meta))

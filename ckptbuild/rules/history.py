@@ -61,7 +61,13 @@ class History:
         repeated, row = self._repeated_step(rows, fresh) if not changed else ("", None)
         if not stored or changed or repeated:
             if gone := self._gone(rows, matched):
-                self._refuse(changed or repeated, row, gone, lasting=bool(repeated))
+                if repeated and not self.context.settings.dry_run and not self.marker.exists():
+                    line = " ".join(repeated.splitlines())
+                    durable.write_text(self.marker.path, f"{line}\n{row['digest'] if row else ''}\n")
+                raise Error(
+                    f"{changed or repeated}, and {self.state} holds checkpoints that are gone, such as {gone}",
+                    "undo that, or move the file away and pass -B to start over with those that remain",
+                )
             self._check_records([])
             self._forget_conflict()
             return [], self.members
@@ -84,14 +90,6 @@ class History:
                 )
             self._forget_conflict()  # the save that is in the sum has been put back
         self._check_records(stored_index(self.context, self.state)["inputs"])
-
-    def _refuse(self, fact: str, row: Row | None, gone: str, *, lasting: bool) -> None:
-        if lasting and not self.context.settings.dry_run and not self.marker.exists():
-            durable.write_text(self.marker.path, f"{' '.join(fact.splitlines())}\n{row['digest'] if row else ''}\n")
-        raise Error(
-            f"{fact}, and {self.state} holds checkpoints that are gone, such as {gone}",
-            "undo that, or move the file away and pass -B to start over with those that remain",
-        )
 
     def _forget_conflict(self) -> None:
         if not self.context.settings.dry_run:

@@ -107,10 +107,8 @@ class Running(Average):
         return [Input(context.workspace.entry(row["path"]), row["digest"], step=row["step"]) for row in rows]
 
     def _weighted(self, inputs: list[Input]) -> list[Input]:
-        given = self.method.weights(len(inputs))
-        divisor = self.method.divisor(given)
-        for item, weight in zip(inputs, given, strict=True):
-            item.notes["weight"] = weight / divisor
+        for item, share in zip(inputs, self.method.shares(len(inputs)), strict=True):
+            item.notes["weight"] = share
         return inputs
 
     @staticmethod

@@ -46,13 +46,8 @@ class Searching(Average):
         # The mean of one checkpoint is that checkpoint, unless a key changes it.
         plain = not self.options.given.keys() - {*_NO_PART_OF_A_SCORE, "method", "evaluate", "needs", "keep", "publish"}
         recipe = sorted((key, value) for key, value in self.recipe.items() if key not in _NO_PART_OF_A_SCORE)
-        terms = [
-            self.rule,
-            recipe,
-            self.environment,
-            [need.digest for need in needs],
-            *filter(None, [command.hidden()]),
-        ]
+        terms = [self.rule, recipe, self.environment, [need.digest for need in needs]]
+        terms += filter(None, [command.hidden()])
 
         def action(staged: str) -> Result:
             trials: dict[tuple[int, ...], dict[str, Any]] = {}

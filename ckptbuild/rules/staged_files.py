@@ -6,6 +6,7 @@ import stat
 
 from ckptbuild.errors import Error, listing
 from ckptbuild.storage import trees
+from ckptbuild.storage.prefixes import is_within
 
 
 def prepare(staged: str, output: str) -> None:
@@ -37,12 +38,8 @@ def _redirect(link: str, staged: str, output: str, inner: str) -> None:
     goal = os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(link)), text))
     if not os.path.exists(link):
         goal = os.path.normpath(os.path.join(final, text))
-        if not os.path.exists(here + goal.removeprefix(there) if _is_in(goal, there) else goal):
+        if not os.path.exists(here + goal.removeprefix(there) if is_within(goal, there) else goal):
             raise Error(f"{trees.path_of('${output}', inner)} is a link that leads nowhere", "make it with 'ln -sr'")
-    elif not os.path.isabs(text) or _is_in(goal, here):
+    elif not os.path.isabs(text) or is_within(goal, here):
         os.unlink(link)
-        os.symlink(os.path.relpath(there + goal.removeprefix(here) if _is_in(goal, here) else goal, final), link)
-
-
-def _is_in(path: str, top: str) -> bool:
-    return f"{path}{os.sep}".startswith(top + os.sep)
+        os.symlink(os.path.relpath(there + goal.removeprefix(here) if is_within(goal, here) else goal, final), link)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property, partial
-from heapq import nsmallest
 from typing import TYPE_CHECKING, Any, cast
 
 from ckptbuild import formats
@@ -69,13 +68,8 @@ class Streaming(Rule):
         """`whole` is for the checkpoint that gives the output its structure. Of the others only weights are read."""
         if member.entry.path == os.path.dirname(self.outputs[0].path):  # writing there would change it
             raise Error(f"its output lies in {member.entry}, which it reads", "give it another 'output'")
-        reading = [
-            self.rule,
-            form.name if form and not self.options.base else "",
-            whole,
-            self.keys(member),
-            self._reads,
-        ]
+        written = form.name if form and not self.options.base else ""
+        reading = [self.rule, written, whole, self.keys(member), self._reads]
 
         def measure() -> str:
             work = self.work(context, [member], form or formats.named(member.save.facts().format))
@@ -184,11 +178,10 @@ class Streaming(Rule):
         if not (scored := [one for one in rows if one[1]["scores"].get(best.metric) is not None]):
             known = {metric for _, row, _ in rows for metric in row["scores"]}
             raise TooFew(f"no candidate of {name} has a score for '{best.metric}'", suggest(best.metric, known))
-        sign = 1 if best.mode == "min" else -1
         record = context.workspace.lock.targets.get(self.name)
         held = [row.get("score") for row in record["inputs"]] if record else []
-        for member, top, _ in nsmallest(best.count, scored[::-1], key=lambda one: one[1]["scores"][best.metric] * sign):
-            if member is None and top["scores"][best.metric] not in held:
+        for top in candidates.ranked([row | {"gone": not m} for m, row, _ in scored], best)[: best.count]:
+            if top["gone"] and top["scores"][best.metric] not in held:
                 which = "the best candidate" if best.count == 1 else "one of the best candidates"
                 notice(f"{which}, {top['candidate']} at step {top.get('step')}, is gone")
         judges = {rule.name: context.workspace.lock.targets[rule.name]["details"]["judge"] for rule in rules}

@@ -1,9 +1,15 @@
 """What paths, URLs or lists start with. Python 3.15 deprecates `os.path.commonprefix`."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 S = TypeVar("S", bound=Sequence[Any])
+
+
+def is_within(path: str, top: str) -> bool:
+    """Whether a local path is `top`, or lies in it."""
+    return f"{path}{os.sep}".startswith(top + os.sep)
 
 
 def common_prefix(items: Sequence[S]) -> S:

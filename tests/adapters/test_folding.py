@@ -167,6 +167,13 @@ def test_factors_that_the_config_calls_for_and_the_file_lacks(project, name, opt
     assert "but it has no factors for it" in fold(project, code=1).err
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_whole_adapter_of_every_linear_layer_lacks_nothing(project, name):
+    adapted = adapt(model := based(project, name), project / "adapter", target_modules="all-linear")
+    assert "no factors" not in fold(project).err
+    assert_same(project / "out", type(model), adapted)
+
+
 def test_a_target_that_the_model_lacks_needs_no_factors(project):
     adapt(based(project), project / "adapter", target_modules=["q_proj", "c_attn", "proj"])
     assert "no factors" not in fold(project).err

@@ -160,7 +160,7 @@ def _tf2():
 def tf_graph(data):
     with formats.translating("input"):
         read = tensorflow.of_tensors("input", _tf2() | {objects.KEY: opaque.of_strings([data], ())})
-    tensorflow.structural_keys(read)
+    tensorflow.structural_keys(read, read.items)
     use(read, at("input"))
 
 

@@ -11,6 +11,7 @@ from ckptbuild.cli.report import SIGNATURE, page
 from ckptbuild.errors import UsageError
 from ckptbuild.manifest.load import Manifest
 from ckptbuild.storage import durable
+from ckptbuild.storage.prefixes import is_within
 
 
 def run(args: argparse.Namespace) -> Reply:
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> Reply:
 
 def _check_place(manifest: Manifest, path: str, label: str) -> None:
     for name, rule in manifest.targets.items():
-        if any(f"{path}{os.sep}".startswith(os.path.realpath(output.path) + os.sep) for output in rule.outputs):
+        if any(is_within(path, os.path.realpath(output.path)) for output in rule.outputs):
             raise UsageError(label, f"this place belongs to the output of {name}", "name another file with -o")
     if os.path.lexists(path) and not _is_report(path):
         raise UsageError(label, "it exists, and is not an earlier report", "remove it, or name another file with -o")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptbuild import formats, limits
-from ckptbuild.errors import BadFile, Error, Unfinished
+from ckptbuild.errors import BadFile, Unfinished
 from ckptbuild.formats import flat
 from ckptbuild.formats.inner import Inner
 from ckptbuild.options import Options
@@ -74,8 +74,6 @@ def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
 
 def contents(checkpoint: Checkpoint, options: Options) -> dict[str, Sequence[Part]]:
     """What each member is in the output. One whose tensors are all the newest's keeps its bytes."""
-    if checkpoint.native is None:
-        raise Error(checkpoint.label, "only an archive of that kind is written as one", "choose another format")
     native: Native = checkpoint.native
     result: dict[str, Sequence[Part]] = {name: [member.content] for name, member in native.members.items()}
     for inner in native.inner:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptbuild import limits
-from ckptbuild.errors import BadFile, Error
+from ckptbuild.errors import BadFile
 from ckptbuild.formats.flax import packing
 from ckptbuild.formats.flax.packing import Array
 from ckptbuild.formats.orbax.roles import roles
@@ -108,8 +108,6 @@ def _values(node: Any, items: Mapping[str, Item]) -> Any:
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
-    if checkpoint.native is None:
-        raise Error(checkpoint.label, "only a Flax file can be written as one", "choose another format")
     tree = _filled(checkpoint.native, checkpoint.items)
     return [FileLayout("", list(packing.parts({} if tree is _DROPPED else tree)))]
 

@@ -10,7 +10,7 @@
 import json
 from typing import Any, NamedTuple
 
-from ckptbuild.errors import BadFile, Error
+from ckptbuild.errors import BadFile
 from ckptbuild.formats import translating, zips
 from ckptbuild.formats.keras import archive, ema, hdf5, roles, shards
 from ckptbuild.options import Options
@@ -69,8 +69,6 @@ def ema_copies(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
-    if checkpoint.native is None:
-        raise Error(checkpoint.label, "only a Keras file can be written as one", "choose another format")
     nodes, optimizers, config = checkpoint.native
     tensors = {path: item.tensor for path, item in checkpoint.items.items()}
     if not checkpoint.has_optimizer:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckptbuild.errors import BadFile, Error, Unfinished
+from ckptbuild.errors import BadFile, Unfinished
 from ckptbuild.formats import flat, translating
 from ckptbuild.formats.orbax import writer
 from ckptbuild.formats.orbax.arrays import STEP, TREE, Array, Path, TreeFolder
@@ -85,8 +85,6 @@ def rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
 
 
 def layout(checkpoint: Checkpoint, options: Options) -> Layout:
-    if checkpoint.native is None:
-        raise Error(checkpoint.label, "only an Orbax checkpoint is written as one", "choose another format")
     with translating(checkpoint.label):
         return writer.lay_out(checkpoint)
 

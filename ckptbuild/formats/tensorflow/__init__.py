@@ -105,11 +105,11 @@ def of_tensors(label: str, tensors: dict[str, Tensor]) -> Checkpoint:
     )
 
 
-def structural_keys(checkpoint: Checkpoint, chosen: Collection[str] | None = None) -> list[str] | None:
-    """The keys that a slim TF2 checkpoint needs beside its weights (by default all). None if it restores by name."""
+def structural_keys(checkpoint: Checkpoint, chosen: Collection[str]) -> list[str] | None:
+    """The keys that a slim TF2 checkpoint needs beside these weights. None if it restores by name."""
     if not isinstance(checkpoint.native, Native) or checkpoint.native.graph is None:
         return None
-    return roles.structural(checkpoint.items, checkpoint.native.graph, checkpoint.items if chosen is None else chosen)
+    return roles.structural(checkpoint.items, checkpoint.native.graph, chosen)
 
 
 def ema_copies(checkpoint: Checkpoint) -> dict[str, str]:

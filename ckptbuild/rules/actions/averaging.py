@@ -14,11 +14,11 @@ from ckptbuild.formats.description import Flattening
 from ckptbuild.methods import Method
 from ckptbuild.rules.actions import optimizers, tailoring
 from ckptbuild.rules.actions.exporting import Exporting, flat, notice_unmatched, with_keys, with_units
-from ckptbuild.rules.actions.work import Work
+from ckptbuild.rules.actions.work import Work, contents
 from ckptbuild.rules.options import AverageOptions
 from ckptbuild.tensors import average, bases, names, nans, origins, placeholders, spools
 from ckptbuild.tensors.checkpoint import Checkpoint, Need, Role
-from ckptbuild.tensors.dtypes import DTYPES, DType
+from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.layout import Layout
 from ckptbuild.tensors.sums import Formula
 from ckptbuild.tensors.tensor import Tensor
@@ -35,10 +35,7 @@ class Averaging(Work):
 
     @property
     def policy(self) -> average.Policy:
-        options = self.options
-        return average.Policy(
-            options.optimizer, options.copy, DTYPES[options.dtype] if options.dtype else None, any(self.keys)
-        )
+        return average.Policy(self.options.optimizer, self.options.copy, self.dtype, any(self.keys))
 
     def formula(self, checkpoints: Sequence[Checkpoint], given: Sequence[float], divisor: float) -> Formula:
         newest = checkpoints[-1]
@@ -47,7 +44,7 @@ class Averaging(Work):
             given,
             divisor,
             keeps=self.method.keeps_equal_values,
-            allow_nonfinite=self.options.nonfinite == "allow",
+            allow_nonfinite=self.allows("nonfinite"),
             device=self.options.device,
             nan_free={name for name, key in names.matching_names(newest).items() if nans.is_checked(newest.items[key])},
         )
@@ -65,14 +62,14 @@ class Averaging(Work):
 
     def check(self, inputs: Sequence[Checkpoint]) -> None:
         """Refuse inputs, as `keyed` gives them, that do not belong together. It reads only configs and a sample."""
-        policy, allow = self.policy, self.options.unrelated == "allow"
+        policy = self.policy
         for checkpoint in inputs:
             placeholders.refuse(
                 checkpoint.label, (checkpoint.items[key] for key in policy.combined(checkpoint).values())
             )
         if policy.copy:
             notice_unmatched("copy", policy.copy, average.spellings(inputs[-1]))
-        if not allow:
+        if not self.allows("unrelated"):
             configs.refuse_other_bases(inputs)
         configs.notice_differences(inputs)
         for part in formats.components(inputs[-1]):
@@ -86,19 +83,15 @@ class Averaging(Work):
             self.check_origins(inputs)
 
     def check_origins(self, inputs: Sequence[Checkpoint]) -> None:
-        origins.check(inputs, self.policy, allow=self.options.unrelated == "allow")
+        origins.check(inputs, self.policy, allow=self.allows("unrelated"))
 
     def reads(self, checkpoint: Checkpoint, keys: Sequence[str], *, whole: bool) -> dict[str, Tensor]:
         checkpoint = with_units(with_keys(self._completed(checkpoint, whole=whole), keys))
-        if not whole:
-            combined = {
-                name: checkpoint.items[key].tensor for name, key in sorted(self.policy.combined(checkpoint).items())
-            }
-            return combined | {f"/{name}": file for name, file in checkpoint.files.items() if name == ADAPTER_CONFIG}
-        items = self.policy.carried(checkpoint).items if self._keeps_all(checkpoint) else checkpoint.weights()
-        return {key: item.tensor for key, item in items.items()} | {
-            f"/{n}": file for n, file in checkpoint.files.items()
-        }
+        if whole:
+            items = self.policy.carried(checkpoint).items if self._keeps_all(checkpoint) else checkpoint.weights()
+            return contents(items, checkpoint.files)
+        combined = {name: checkpoint.items[key] for name, key in sorted(self.policy.combined(checkpoint).items())}
+        return contents(combined, {name: file for name, file in checkpoint.files.items() if name == ADAPTER_CONFIG})
 
     def _completed(self, checkpoint: Checkpoint, *, whole: bool) -> Checkpoint:
         if whole:

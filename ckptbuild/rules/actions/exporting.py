@@ -8,12 +8,10 @@ from ckptbuild.adapters import vocabulary
 from ckptbuild.errors import Error, listing
 from ckptbuild.formats import configs, ema
 from ckptbuild.formats.description import Flattening, Format
-from ckptbuild.rules.actions.work import Work
-from ckptbuild.rules.options import StreamingOptions
+from ckptbuild.rules.actions.work import Work, contents
 from ckptbuild.tensors import bases, names, pipeline, placeholders, quantised
 from ckptbuild.tensors.average import Policy
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
-from ckptbuild.tensors.dtypes import DTYPES
 from ckptbuild.tensors.layout import Layout
 from ckptbuild.tensors.sums import carry
 from ckptbuild.tensors.tensor import Tensor
@@ -31,7 +29,7 @@ class Exporting(Work):
         chosen = checkpoint.items if by_graph else self._chosen(checkpoint.label, self._offered(checkpoint, keys))
         more = structure.also_read(checkpoint, chosen) if (structure := self.format.structure) else []
         files = checkpoint.files if self.format.holds_files else {}
-        return {key: checkpoint.items[key].tensor for key in (*chosen, *more)} | {f"/{n}": f for n, f in files.items()}
+        return contents({key: checkpoint.items[key] for key in (*chosen, *more)}, files)
 
     def _keys(self, checkpoint: Checkpoint, keys: Sequence[str]) -> Sequence[str]:
         """A folder has room for every part of a checkpoint, so there none need be chosen."""
@@ -93,16 +91,12 @@ class Exporting(Work):
         every = [name for item in offered.values() for name in (item.name, item.alias)]
         kept = [item.name for item in chosen.values()]
         kept += (key.removeprefix("base_model.model.") for key in given)  # 'rename' may place an adapter's tensors
-        for key, patterns, among in (
-            ("include", self.options.include, every),
-            ("exclude", self.options.exclude, every),
-            ("rename", list(self.options.rename), kept),
-        ):
-            notice_unmatched(key, patterns, among)
+        notice_unmatched("include", self.options.include, every)
+        notice_unmatched("exclude", self.options.exclude, every)
+        notice_unmatched("rename", list(self.options.rename), kept)
 
     def _carried(self, label: str, items: Mapping[str, Item]) -> dict[str, Item]:
-        dtype = DTYPES[self.options.dtype] if self.options.dtype else None
-        return carry(label, items, dtype, allow_nan=self.options.view(StreamingOptions).nonfinite == "allow")
+        return carry(label, items, self.dtype, allow_nan=self.allows("nonfinite"))
 
     def check_weights(self, checkpoint: Checkpoint) -> None:
         """Read the weights through, and refuse what `lay_out` would, where a framework writes the output."""
@@ -118,10 +112,9 @@ class Exporting(Work):
             names.the_model(base)  # refuses one that has several
         pair = vocabulary.untied_like(base, [full]), full
         base, full = (with_units(with_keys(one, keys)) for one, keys in zip(pair, self.keys, strict=True))
-        dtype = DTYPES[self.options.dtype] if self.options.dtype else None
-        match = bases.match(base, [full], Policy(dtype=dtype), can_copy=False)
+        match = bases.match(base, [full], Policy(dtype=self.dtype), can_copy=False)
         self.check_match(match, base, [full])
-        return bases.rebased(match, full.label, dtype)
+        return bases.rebased(match, full.label, self.dtype)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint]) -> Layout:
         if self.options.ema_weights:

@@ -30,7 +30,3 @@ class Joining(Averaging):
             raise Error("adapters from different runs are joined under a new config", "give 'output' a folder's name")
         progress.notice("these adapters are from different runs, so they are joined exactly, at the sum of their ranks")
         return joined
-
-
-def is_needed(newest: Checkpoint) -> bool:
-    return join.is_factored(newest)
