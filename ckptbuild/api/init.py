@@ -22,6 +22,7 @@ from ckptbuild.storage.entries import is_url, relative
 from ckptbuild.tensors import average, names
 from ckptbuild.tensors.checkpoint import Checkpoint
 
+_HEADING = "# 'ckptbuild' builds what is stale, and 'ckptbuild status' says what is. Paths are relative to this file."
 _LAST, _BEST = 5, 3
 _PLAIN = re.compile(r"[\w./][\w./-]*", re.ASCII)
 
@@ -39,10 +40,7 @@ def init(manifest: str, path: str | None) -> str:
         notice(f"{path} has no checkpoint yet; 'ckptbuild watch' builds as they arrive")
         lines = ["sources:", f"  run: {_path(root, os.path.normpath(path))}", "", "averages:"]
         lines.append(f"  last{_LAST}: {{from: run, last: {_LAST}, at_least: 1}}")
-    heading = (
-        "# 'ckptbuild' builds what is stale, and 'ckptbuild status' says what is. Paths are relative to this file."
-    )
-    text = "".join(f"{line}\n" for line in (heading, "", *lines))
+    text = "".join(f"{line}\n" for line in (_HEADING, "", *lines))
     try:
         Document(manifest, text)
     except UsageError as error:
@@ -58,12 +56,8 @@ def _only_folder() -> str:
     except TooFew:
         raise UsageError("there is no checkpoint below this folder", "name the run: ckptbuild init RUN") from None
     paths = [found.listing.path_of(run) for run in found.listing.runs]
-    folders = sorted(
-        {
-            path.partition("/")[0] if isinstance(path, str) and os.path.isdir(path.partition("/")[0]) else "."
-            for path in paths
-        }
-    )
+    tops = (path.partition("/")[0] if isinstance(path, str) else "." for path in paths)
+    folders = sorted({top if os.path.isdir(top) else "." for top in tops})
     if len(folders) > 1:
         raise UsageError(f"there are checkpoints in {listing(folders)}", "name one run: ckptbuild init RUN")
     return paths[0] if len(paths) == 1 and isinstance(paths[0], str) and os.path.isdir(paths[0]) else folders[0]
@@ -72,9 +66,7 @@ def _only_folder() -> str:
 def _lines(found: Inspection, root: str) -> Iterator[str]:
     """Each series gets a source and targets of its own."""
     runs, sources, averages = found.listing.runs, [], []
-    if not any(run[-1].run.evidence and len(run) > 1 for run in runs) and not any(
-        found.listing.named[r[-1].save].scheme.clocks for r in runs
-    ):
+    if not any((run[-1].run.evidence and run[1:]) or found.listing.named[run[-1].save].scheme.clocks for run in runs):
         runs = [[member for run in runs for member in run]]
     for index, run in enumerate(runs):
         paths = found.listing.path_of(run) if runs[1:] else found.entry.label
@@ -85,30 +77,20 @@ def _lines(found: Inspection, root: str) -> Iterator[str]:
         if not members[-1].save.facts(hold=True).weights:
             raise Error(members[-1].entry, "it holds no floating weights to average", "check the path")
         sound = [member for member in members if not member.save.fault()]
-        if ordered:
-            select.select(
-                found.root, members, select.Selection({"last": _LAST, "at_least": 1}), ordered=True
-            )  # which raises any doubt
+        if ordered:  # this raises any doubt
+            select.select(found.root, members, select.Selection({"last": _LAST, "at_least": 1}), ordered=True)
         for fault in filter(None, (*(member.save.fault() for member in members), _mismatch(sound[-_LAST:]))):
             notice(f"a build may fail: {fault}")
         score = next((one for one in scoring.find(found.root, sound) if one.is_sure), None) if ordered else None
-        sources.append(
-            f"  {name}: "
-            + (f"{{path: {path}, metrics: {_path(root, score.file.label)}}}" if score and score.file else path)
-        )
+        source = f"{{path: {path}, metrics: {_path(root, score.file.label)}}}" if score and score.file else path
+        sources.append(f"  {name}: {source}")
         last = f"last{_LAST}{tail}" if ordered else f"mean{tail}"
         averages.append(f"  {last}: {{from: {name}{f', last: {_LAST}{_at_least(len(members), _LAST)}' * ordered}}}")
         if score:
             best = f"{{count: {_BEST}, metric: {_value(score.name)}, mode: {score.mode}}}"
             averages.append(f"  best{_BEST}{tail}: {{from: {name}, best: {best}{_at_least(len(score.values), _BEST)}}}")
-    yield from (
-        "sources:",
-        *sources,
-        "",
-        "# Each has the format and the structure of its newest checkpoint.",
-        "averages:",
-        *averages,
-    )
+    yield from ("sources:", *sources, "", "# Each has the format and the structure of its newest checkpoint.")
+    yield from ("averages:", *averages)
     if not runs[1:]:
         yield from ("", *_export(members[-1].save.open(), last))
 

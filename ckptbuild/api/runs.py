@@ -39,9 +39,8 @@ class Inspection:
         self.listing = series.arrange(self.source, path, found)
 
     def newest(self) -> Member:
-        member = select.select(
-            self.root, series.members(self.finder, self.source, "ordered"), select.Selection({"last": 1}), ordered=True
-        )[0]
+        members = series.members(self.finder, self.source, "ordered")
+        (member,) = select.select(self.root, members, select.Selection({"last": 1}), ordered=True)
         member.save.facts(hold=True)  # which refuses an unfinished one
         return member
 

@@ -11,7 +11,7 @@ from ckptbuild.runs import scores
 from ckptbuild.runs.member import Member
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.scores.logs import Logs, around
-from ckptbuild.runs.select import MODES, usual_mode
+from ckptbuild.runs.select import MODES, has_word, usual_mode
 from ckptbuild.storage.entries import Entry
 
 _HELD_OUT = "fitness|eval|val|valid|validation|dev|test"
@@ -50,24 +50,20 @@ def find(root: str, members: Sequence[Member]) -> list[Score]:
 
 
 def is_score(name: str) -> bool:
-    return _has("|".join(MODES.values()), name) and not _has(_NOT_SCORES, name)
+    return bool(usual_mode(name)) and not has_word(_NOT_SCORES, name)
 
 
 def _rank(name: str) -> tuple[bool, bool, bool]:
-    return not _has(_HELD_OUT, name), name != "fitness", _has("train", name)
-
-
-def _has(words: str, name: str) -> bool:
-    return re.search(rf"(?<![a-z])({words})(?![a-z])", name, re.IGNORECASE) is not None
+    return not has_word(_HELD_OUT, name), name != "fitness", has_word("train", name)
 
 
 def _measured(root: str, members: Sequence[Member], names: Sequence[str], file: Entry | None) -> Iterator[Score]:
-    modes = {name: mode for name in names if (mode := usual_mode(name))}
+    modes = {name: mode for name in names if is_score(name) and (mode := usual_mode(name))}
     if file:
         source = members[0].source._replace(metrics=[file.path])
         members = [member._replace(run=member.run._replace(source=source)) for member in members]
     seen = []
-    for name in sorted(filter(is_score, modes), key=_rank)[:_MOST_TRIED]:
+    for name in sorted(modes, key=_rank)[:_MOST_TRIED]:
         with suppress(Error), Progress().active():
             found = scores.measure(root, members, name)
             if found.values and found.values not in seen:  # two names may mean one series

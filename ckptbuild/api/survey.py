@@ -175,9 +175,7 @@ class _Surveyor:
             if isinstance(source := rule.names[name], Source):
                 with suppress(Error, OSError):
                     finder = Finder(workspace.root, workspace.memo, workspace.is_derived)
-                    self.found[name] = {
-                        member.entry.label: member for member in series.members(finder, source, "listed")
-                    }
+                    self.found[name] = {m.entry.label: m for m in series.members(finder, source, "listed")}
         return self.found[name]
 
     def curves(self, source: str, targets: dict[str, TargetState]) -> Iterator[Curve]:

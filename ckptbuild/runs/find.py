@@ -60,14 +60,8 @@ class Finder:
         entry = as_prefix(Entry.at(self.root, path))
         if globs.is_pattern(path) and not stamp_of(entry):
             scan = _Scan(self, globs.top_of(self.root, path))
-            return Found(
-                scan.saves(
-                    globs.expand(self.root, path),
-                    f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest",
-                ),
-                scan.top,
-                "glob",
-            )
+            none = f"no checkpoint matches {entry}; check the pattern, which is relative to the manifest"
+            return Found(scan.saves(globs.expand(self.root, path), none), scan.top, "glob")
         scan = _Scan(self, entry)
         if (kind := scan.kind(entry)) == SHARD:
             raise BadFile(entry, "it is one shard of a model", f"name its folder, {entry.parent}")
@@ -76,16 +70,14 @@ class Finder:
         if entry.is_folder():
             scan.whole = whole
             saves = scan.saves([entry.afresh()], f"{entry}: this folder holds no checkpoint; check the path")
-            if saves[0].entry.path == entry.path:
-                return Found(saves, entry.afresh().parent, "outright")
-            return Found(saves, entry.afresh(), "folder")
+            own = saves[0].entry.path == entry.path
+            return Found(saves, entry.afresh().parent, "outright") if own else Found(saves, entry.afresh(), "folder")
         if entry.exists():
             formats.read(entry)  # which says what it is
             raise InputChanged(entry.label)
         beside = entry.afresh().parent.names() if entry.spelled == entry.label else []
-        raise NoCheckpoints(
-            entry, "no such file or folder", suggest(entry.name, beside) if beside else "check the path"
-        )
+        remedy = suggest(entry.name, beside) if beside else "check the path"
+        raise NoCheckpoints(entry, "no such file or folder", remedy)
 
 
 class _Scan:
@@ -155,11 +147,8 @@ class _Scan:
             indexes = set() if folder.name.isdecimal() else set(range(len(found) + 1))
             return not any(name.scheme.alias or _has_own_time(name, own, indexes) for name in names.parse(*inner))
         # A model beside its EMA copy, in a folder such as final/.
-        return (
-            len(found) < 9
-            and any(_EMA.search(e.name) for e in found)
-            and not re.search(r"\d|/|best|last", " ".join(inner))
-        )
+        has_ema = len(found) < 9 and any(_EMA.search(entry.name) for entry in found)
+        return has_ema and not re.search(r"\d|/|best|last", " ".join(inner))
 
     def _among(self, entries: Iterable[Entry], depth: int, *, scanning: bool = False) -> list[Entry]:
         found: list[Entry] = []
@@ -252,12 +241,8 @@ def _lack(folder: Entry, inner: list[Entry], peer: Entry) -> Unfinished | None:
 
 def _has_own_time(name: names.Name, folder: set[int], indexes: set[int]) -> bool:
     """Whether a name has a step that is none of its folder's numbers."""
-    numbers = {name.number(clock) for clock in name.scheme.clocks}
-    return (
-        bool(numbers)
-        and not name.scheme.guessed
-        and not numbers & (folder if name.scheme.labelled else folder | indexes)
-    )
+    allowed = folder if name.scheme.labelled else folder | indexes
+    return bool(name.time) and not name.scheme.guessed and allowed.isdisjoint(name.time)
 
 
 def _peers(path: str) -> str:

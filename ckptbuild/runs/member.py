@@ -1,10 +1,12 @@
 """A checkpoint in its place in a run."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ckptbuild.runs.source import Ambiguous, Source
 from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.prefixes import common_prefix
 
 if TYPE_CHECKING:  # a save asks the trainers, which make members
     from ckptbuild.runs.save import Save
@@ -23,13 +25,16 @@ class Run(NamedTuple):
     evidence: str = ""  # where its steps come from, for the user
     proven: bool = False  # whether more than a bare number in their names says that its members are of one run
 
+    def doubt(self, fact: str, remedy: str, changes: Sequence[Mapping[str, Any]]) -> Ambiguous:
+        return Ambiguous(fact, remedy, self.source, self.path, changes)
+
 
 class Member(NamedTuple):
     save: "Save"
     run: Run
     step: int | None = None
     epoch: int | None = None  # as its name has it
-    number: int | None = None  # the one in its name that has no such label
+    number: int | None = None  # that epoch, or else the number in its name that has no label
     aside: bool = False  # it lies in a run, and has no place in its order
     doubt: Ambiguous | None = None  # about the order, to be raised if the order matters
     tie: Ambiguous | None = None  # shared by the members at one step
@@ -53,6 +58,16 @@ class LeftOut(NamedTuple):
     save: "Save"
     state: str  # unfinished, repeat, no weights, other model or abandoned
     reason: str = ""  # for a notice, where the user might expect it to count
+
+
+def paths(*choices: Iterable[Member]) -> list[dict[str, Any]]:
+    """The changes to a source that list each of these."""
+    return [{"path": [member.entry.label for member in members]} for members in choices]
+
+
+def folder_of(saves: Iterable["Save"]) -> str:
+    """The innermost that holds them all."""
+    return common_prefix([os.path.dirname(save.entry.path) + os.sep for save in saves]).rpartition(os.sep)[0]
 
 
 def grouped(items: Iterable[T], key: Callable[[T], object]) -> dict[object, list[T]]:

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 from ckptbuild.errors import Error, listing
 from ckptbuild.formats.files import INDEX
-from ckptbuild.runs.member import Member, Run
+from ckptbuild.runs.member import Member, Run, grouped
 from ckptbuild.runs.names import Name, parse
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.source import Ambiguous
+from ckptbuild.runs.stored import lookup, whole
+from ckptbuild.runs.trainers.base import Facts, Opened
 
-Named = Mapping[Save, Name]
+Named = dict[Save, Name]
+Saves = Sequence[Save]
 _FEW = 16
 _SAY_SO = "if their names give the order, say so"
 
@@ -45,7 +48,7 @@ def place(named: Named, run: Run) -> list[Member]:
     ties = _ties(named, run, placed, ranks if coarse else stored, chief)
     if len(steps) == 1 < len(stored) and not any(evidence.clock == "epoch" for evidence in every):
         fact = f"{listing(save.entry.label for save in placed)} all store step {min(steps)}"
-        doubt = Ambiguous(fact, _SAY_SO, run.source, run.path, _settings(named, [chief]))
+        doubt = run.doubt(fact, _SAY_SO, _settings(named, [chief]))
     return [Member(save, run, aside=True, doubt=doubt) for save in named if save not in ranks] + [
         Member(save, run, chief.values.get(save), *_in_name(named[save]), False, doubt, ties.get(save))
         for save in placed
@@ -65,8 +68,8 @@ def _ranking(named: Named, every: list[Evidence]) -> tuple[Evidence, Mapping[Sav
 
 
 def _in_name(name: Name) -> tuple[int | None, int | None]:
-    bare = (name.number(clock) for clock in name.scheme.clocks if clock not in ("step", "epoch"))
-    return name.number("epoch"), next(bare, None)
+    clocks = ("epoch",) if "epoch" in name.scheme.clocks else (clock for clock in name.scheme.clocks if clock != "step")
+    return name.number("epoch"), next(map(name.number, clocks), None)
 
 
 def as_told(save: Save, spec: str) -> int | None:
@@ -76,13 +79,10 @@ def as_told(save: Save, spec: str) -> int | None:
         if found and not (found[1] or "").isdecimal():
             raise Error(save.entry, f"'step' finds '{found[1]}', which is no whole number", "change the regex")
         return int(found[1]) if found else None
-
-    def stored(checkpoint: Any) -> list[int | None]:
-        from ckptbuild.runs.stored import lookup, whole
-
-        return [whole(lookup(save.trainer.values(checkpoint, save.entry), spec))]
-
-    return None if save.fault() else save.recall(f"value {spec}", stored)[0]
+    topic, trainer = f"value {spec}", save.trainer
+    if save.fault():
+        return None
+    return save.recall(topic, lambda held: [whole(lookup(trainer.values(Opened(held, save.entry)), spec))])[0]
 
 
 def _gather(named: Named, told: str | None) -> Iterator[Evidence]:
@@ -119,7 +119,7 @@ def _gather(named: Named, told: str | None) -> Iterator[Evidence]:
     yield stored("counter", "")
 
 
-def sample(ordered: Sequence[Save], few: int = _FEW) -> Sequence[Save]:
+def sample(ordered: Saves, few: int = _FEW) -> Saves:
     """All of a short series, and the ends of a long one. The newest may be unfinished."""
     if ordered:
         ordered[-1].fault(hold=True)
@@ -136,37 +136,27 @@ def _worth_opening(named: Named, numbers: Mapping[Save, int], *, is_step: bool) 
     return ends if agree and not placeable and len(set(numbers.values())) == len(numbers) else list(named)
 
 
-def _clock_of(numbers: Mapping[Save, int], facts: Mapping[Save, Any]) -> str:
+def _clock_of(numbers: Mapping[Save, int], facts: Mapping[Save, Facts]) -> str:
     """What a number with no label counts, where the checkpoints themselves say."""
-    for clock in ("step", "epoch"):
-        pairs = [
-            (number, getattr(facts[save], clock))
-            for save, number in numbers.items()
-            if save in facts and not save.damage
-        ]
-        if pairs and all(number == stored for number, stored in pairs):
-            return clock
-    return ""
+    sound = [save for save in facts if save in numbers and not save.damage]
+    equal = (clock for clock in ("step", "epoch") if all(numbers[s] == getattr(facts[s], clock) for s in sound))
+    return next(equal, "") if sound else ""
 
 
 def _within_epochs(named: Named) -> dict[Save, tuple[int, int]]:
     """Each one's epoch and step, if its step starts again with each epoch."""
-    both = {
-        save: name for save, name in named.items() if "epoch" in name.scheme.clocks and "step" in name.scheme.clocks
-    }
+    both = {save: name for save, name in named.items() if {"epoch", "step"} <= name.scheme.clocks.keys()}
     pairs = {save: (name.number("epoch") or 0, name.number("step") or 0) for save, name in both.items()}
     return pairs if any(a[0] < b[0] and a[1] >= b[1] for a, b in pairwise(sorted(pairs.values()))) else {}
 
 
-def _disagreement(
-    named: Named, run: Run, chief: Evidence, every: list[Evidence], placed: list[Save]
-) -> Ambiguous | None:
+def _disagreement(named: Named, run: Run, chief: Evidence, every: list[Evidence], placed: Saves) -> Ambiguous | None:
     for other in every:
         for a, b in pairwise(save for save in placed if save in other.values) if other is not chief else ():
             if other.values[a] > other.values[b]:
                 fact = f"{a.entry} comes before {b.entry} by {chief.about}, but after it by {other.about}"
                 changes = _settings(named, [chief, other]) or [{"path": [save.entry.label for save in placed]}]
-                return Ambiguous(fact, "say which gives the order", run.source, run.path, changes)
+                return run.doubt(fact, "say which gives the order", changes)
     return None
 
 
@@ -175,42 +165,35 @@ def _two_clocks(named: Named, run: Run, ranks: Mapping[Save, Any]) -> Ambiguous 
     odd = [save for save, name in named.items() if save not in ranks and name.scheme.clocks and not name.scheme.alias]
     if not odd or run.source.step:
         return None
-    kinds: dict[object, list[Save]] = {}
-    for save, name in named.items():
-        kinds.setdefault(tuple(name.scheme.clocks), []).append(save)
+    kinds = grouped(named, lambda save: tuple(named[save].scheme.clocks))
     paths = [{"path": path_of(saves, named, run)} for clocks, saves in kinds.items() if clocks]
     fact = f"the numbers in {odd[0].entry} and {next(iter(ranks)).entry} count different things"
     return one_of(fact, "kind", run, paths)
 
 
-def _ties(
-    named: Named, run: Run, placed: list[Save], ranks: Mapping[Save, Any], chief: Evidence
-) -> dict[Save, Ambiguous]:
+def _ties(named: Named, run: Run, placed: Saves, ranks: Mapping[Save, Any], chief: Evidence) -> dict[Save, Ambiguous]:
     ties: dict[Save, Ambiguous] = {}
     if len(set(ranks.values())) == len(ranks):
         return ties
-    kinds = {save: named[save].pattern() for save in placed}
+    kinds, unit = {save: named[save].pattern() for save in placed}, "epoch" if run.clock == "epoch" else "step"
     by_name = _settings(named, [chief]) if len(set(chief.values.values())) == len(placed) else []
     for rank, group in groupby(placed, ranks.get):
         if len(tied := list(group)) > 1 and rank is not None:
             apart = len({kinds[save] for save in tied}) == len(tied)
-            choices = (
-                [s for s in placed if (kinds[s] == kinds[one] if apart else s is one or s not in tied)] for one in tied
-            )
+            others = ({s for s in placed if kinds[s] != kinds[one]} if apart else {*tied} - {one} for one in tied)
+            choices = ([save for save in placed if save not in without] for without in others)
             changes = [*by_name, *({"path": path_of(saves, named, run)} for saves in choices)]
-            fact = (
-                f"{tied[0].entry} and {tied[1].entry} are both at {'epoch' if run.clock == 'epoch' else 'step'} {rank}"
-            )
+            fact = f"{tied[0].entry} and {tied[1].entry} are both at {unit} {rank}"
             ties |= dict.fromkeys(tied, one_of(fact, "series", run, changes, f"{_SAY_SO}; or else " * bool(by_name)))
     return ties
 
 
 def one_of(fact: str, noun: str, run: Run, changes: Sequence[Mapping[str, Any]], more: str = "") -> Ambiguous:
     example = f", as in '{path}'" if isinstance(path := changes[0].get("path"), str) else ""
-    return Ambiguous(fact, f"{more}name one {noun}{example}", run.source, run.path, changes)
+    return run.doubt(fact, f"{more}name one {noun}{example}", changes)
 
 
-def path_of(saves: Sequence[Save], named: Named, run: Run) -> str | list[str]:
+def path_of(saves: Saves, named: Named, run: Run) -> str | list[str]:
     """A folder, a glob or a list that stands for these and for none of the others."""
     own, top = set(saves), "" if run.top.label == "." else f"{run.top.label}/"
     others = [name.text for save, name in named.items() if save not in own]
@@ -226,19 +209,18 @@ def path_of(saves: Sequence[Save], named: Named, run: Run) -> str | list[str]:
 
 def _settings(named: Named, options: Sequence[Evidence]) -> list[dict[str, Any]]:
     """For each kind of evidence, the source's `step` that makes it the only one."""
-    found = []
-    for evidence in options:
-        specs = named[next(iter(evidence.values))].regexes(evidence.column) if evidence.column else [evidence.key]
-        for spec in filter(None, specs):
-            if not evidence.column or all(as_told(save, spec) == step for save, step in evidence.values.items()):
-                found.append({"step": spec})
-                break
-    return found
+    specs = (evidence.key or _regex(named, evidence.column, evidence.values) for evidence in options)
+    return [{"step": spec} for spec in specs if spec]
+
+
+def _regex(named: Named, column: str, steps: Mapping[Save, int]) -> str:
+    specs = named[next(iter(steps))].regexes(column) if column else ()
+    return next((spec for spec in specs if all(as_told(save, spec) == step for save, step in steps.items())), "")
 
 
 def step_regex(numbers: Mapping[Save, int]) -> list[dict[str, Any]]:
     """The source's `step` that gives the saves these numbers, as the user's own word for them."""
     steps = dict(reversed([*numbers.items()]))
     named = dict(zip(steps, parse(*(save.entry.spelled for save in steps)), strict=True))
-    columns = named[next(iter(steps))].scheme.clocks
-    return _settings(named, [Evidence("", "", steps, column) for column in columns])[:1]
+    specs = (_regex(named, column, steps) for column in named[next(iter(steps))].scheme.clocks)
+    return [{"step": spec} for spec in specs if spec][:1]

@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from ckptbuild import formats
 from ckptbuild.errors import BadFile
 from ckptbuild.runs import trainers
 from ckptbuild.runs.trainers.base import Facts, Trainer
+from ckptbuild.runs.trainers.huggingface import check_finished
 from ckptbuild.storage.entries import Entry, Seen, is_url
 from ckptbuild.storage.memo import Memo
 
@@ -75,15 +77,13 @@ class Save:
             raise copy.copy(self.damage)
         if self.known is None:
             try:
-                trainers.check_finished(self.entry.afresh())
-                self.known = Facts(**self.recall("stored", self._describe, hold=hold))
+                check_finished(self.entry.afresh())
+                known = self.recall("stored", lambda held: trainers.describe(held, self.entry)._asdict(), hold=hold)
+                self.known = Facts(**known)
             except BadFile as error:
                 self.damage = copy.copy(error)  # without its traceback, which holds all that was parsed
                 raise
         return self.known
-
-    def _describe(self, checkpoint: "Checkpoint") -> dict[str, Any]:
-        return trainers.describe(checkpoint, self.entry)._asdict()
 
     def fault(self, *, hold: bool = False) -> BadFile | None:
         try:
@@ -98,7 +98,7 @@ class Save:
 
     @property
     def trainer(self) -> Trainer:
-        return trainers.named(self.stored().trainer)
+        return trainers.BY_NAME[self.stored().trainer]
 
     def has_tensors_of(self, other: "Save") -> bool:
         """By their names and shapes. One of the two may have further state dicts, such as an EMA copy."""
@@ -115,16 +115,14 @@ class Save:
         return bool(unrelated)
 
     def has_weights_of(self, other: "Save") -> bool:
-        def is_equal(measure: str) -> bool:
-            def compute(checkpoint: "Checkpoint") -> str:
-                from ckptbuild.runs import stored
+        def compute(topic: str, checkpoint: "Checkpoint") -> object:
+            from ckptbuild.runs import likeness
 
-                return stored.sample(checkpoint) if measure == "sample" else stored.weights_digest(checkpoint)
+            return likeness.sample(checkpoint) if topic == "sample" else likeness.weights(checkpoint)
 
-            return self.recall(measure, compute) == other.recall(measure, compute)
-
+        measures = ((topic, partial(compute, topic)) for topic in ("sample", "weights"))
         try:
-            return not (self.fault() or other.fault()) and is_equal("sample") and is_equal("weights")
+            return not (self.fault() or other.fault()) and all(self.recall(*m) == other.recall(*m) for m in measures)
         except BadFile:
             return False
 

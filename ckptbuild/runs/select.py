@@ -48,9 +48,11 @@ class Selection(Options):
 
 def usual_mode(metric: str) -> Mode | None:
     """Whether a score of such a name is usually better when low or when high."""
-    return next(
-        (mode for mode, words in MODES.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", metric, re.I)), None
-    )
+    return next((mode for mode, words in MODES.items() if has_word(words, metric)), None)
+
+
+def has_word(words: str, name: str) -> bool:
+    return re.search(rf"(?<![a-z])({words})(?![a-z])", name, re.IGNORECASE) is not None
 
 
 def select(root: str, members: Sequence[Member], options: Selection, *, ordered: bool) -> list[Member]:
@@ -60,16 +62,12 @@ def select(root: str, members: Sequence[Member], options: Selection, *, ordered:
         for doubt in filter(None, (member.doubt for member in members)):
             raise doubt
     if (options.steps or options.span) and (unknown := [m.entry.label for m in chosen if m.step is None]):
-        raise Error(
-            f"'{'steps' if options.steps else 'span'}' needs a step for {listing(unknown)}", "set 'step' on the source"
-        )
+        key = "steps" if options.steps else "span"
+        raise Error(f"'{key}' needs a step for {listing(unknown)}", "set 'step' on the source")
     if options.steps:
-        every, chosen = (
-            chosen,
-            [member for member in chosen if member.step is not None and options.steps.holds(member.step)],
-        )
-        if not chosen:
-            raise TooFew(f"no checkpoint is within 'steps': they run from {every[0].step} to {every[-1].step}")
+        first, last = chosen[0].step, chosen[-1].step
+        if not (chosen := [member for member in chosen if options.steps.holds(member.step or 0)]):
+            raise TooFew(f"no checkpoint is within 'steps': they run from {first} to {last}")
     if options.span:
         chosen = [member for member in chosen if (member.step or 0) > (chosen[-1].step or 0) - options.span]
     counted = chosen
@@ -111,8 +109,7 @@ def _require(found: int, asked: int, key: str, options: Selection) -> None:
 def _best(root: str, members: list[Member], run: Sequence[Member], best: Best, options: Selection) -> list[Member]:
     from ckptbuild.runs import scores
 
-    metric, count = best.metric, best.count
-    sign = 1 if best.mode == "min" else -1
+    metric, count, sign = best.metric, best.count, 1 if best.mode == "min" else -1
     logged = [member for member in members if member.score is None]  # the others have an evaluation's score
     found = scores.measure(root, logged, metric, run) if logged else scores.Scores({}, [])
     found.values.update((member.save, member.score) for member in members if member.score is not None)
@@ -121,9 +118,9 @@ def _best(root: str, members: list[Member], run: Sequence[Member], best: Best, o
         return sorted((sign * score, -i) for i, m in enumerate(members) if (score := values.get(m.save)) is not None)
 
     ranked = ranking(found.values)
-    for rival in found.rivals:
-        if {place for _, place in ranking({**found.values, **rival.scores})[:count]} != {p for _, p in ranked[:count]}:
-            raise rival.doubt
+    for rival, doubt in found.rivals:
+        if {place for _, place in ranking({**found.values, **rival})[:count]} != {p for _, p in ranked[:count]}:
+            raise doubt
     if not ranked:
         raise TooFew(f"no checkpoint has a score for '{metric}'", found.remedy)
     if unscored := [member.entry.label for member in members if member.save not in found.values]:

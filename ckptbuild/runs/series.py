@@ -10,12 +10,11 @@ from ckptbuild.errors import TooFew, Unfinished, listing
 from ckptbuild.progress import notice
 from ckptbuild.runs import names, order, split
 from ckptbuild.runs.find import Finder, Found, stamp_of
-from ckptbuild.runs.member import LeftOut, Member, Run
-from ckptbuild.runs.names import Name
+from ckptbuild.runs.member import LeftOut, Member, Run, folder_of, grouped, paths
+from ckptbuild.runs.order import Named
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.source import MOST_SUGGESTIONS, Ambiguous, Source
 from ckptbuild.storage.entries import Entry
-from ckptbuild.storage.prefixes import common_prefix
 
 # What the caller does with the members: takes them by their order, combines or ranks them, or only lists them.
 Use = Literal["ordered", "combined", "listed"]
@@ -24,7 +23,8 @@ Use = Literal["ordered", "combined", "listed"]
 class Listing(NamedTuple):
     runs: list[list[Member]]
     left_out: list[LeftOut]
-    named: dict[Save, Name]
+    named: Named
+    numbers: dict[Save, int]  # those in names that turned out to be no steps
 
     def path_of(self, members: Sequence[Member]) -> str | list[str]:
         """What a source must say to stand for this run alone."""
@@ -43,15 +43,12 @@ class Listing(NamedTuple):
 
 def members(finder: Finder, source: Source, use: Use, *, whole: bool = False) -> list[Member]:
     """Oldest first. The paths of a list keep their written order."""
-    every = [finder.find(path, whole=whole) for path in source.paths]
-    outright = [
-        (path, found.saves[0]) for path, found in zip(source.paths, every, strict=True) if found.kind == "outright"
-    ]
-    listed = _outright(source, outright)
+    every = [(path, finder.find(path, whole=whole)) for path in source.paths]
+    listed = _outright(source, [(path, found.saves[0]) for path, found in every if found.kind == "outright"])
     if source.globbed and len(listed) == len(every):
         return _unglobbed(source, listed, use)
     result: list[Member] = []
-    for path, found in zip(source.paths, every, strict=True):
+    for path, found in every:
         result += [listed.pop(0)] if found.kind == "outright" else _usable(arrange(source, path, found), found, use)
     return result
 
@@ -60,17 +57,16 @@ def arrange(source: Source, path: str, found: Found) -> Listing:
     left_out: list[LeftOut] = []
     saves = _with_weights(found.saves, left_out)
     named = _without_repeats(_named(saves, found.top), left_out)
-    runs = []
-    for identity, own in split.split(named, source, left_out).items():
-        run = order.place(own, Run(source, path, found.top, (found.top.path, identity)))
-        runs.append(_finished(run, own, left_out))
-    runs = [run for run in runs if run]
+    parsed, series = dict(named), split.split(named, source, left_out).items()
+    every = (_finished(own, Run(source, path, found.top, (found.top.path, key)), left_out) for key, own in series)
+    runs = list(filter(None, every))
     for trainer in {run[-1].save.trainer for run in runs}:
         runs = trainer.live(runs, left_out)
-    return Listing(runs, left_out, named)
+    numbers = {save: name.time[0] for save, name in parsed.items() if name is not named[save] and name.time}
+    return Listing(runs, left_out, named, numbers)
 
 
-def _named(saves: Sequence[Save], top: Entry) -> dict[Save, Name]:
+def _named(saves: Sequence[Save], top: Entry) -> Named:
     """A folder such as step-500 has the step of all that is in it."""
     texts = [save.entry.path[len(top.path) + 1 :].replace(os.sep, "/") or save.entry.name for save in saves]
     if len(texts) == 1 and names.is_step_folder(top.name) and not any(map(str.isdigit, texts[0].replace(".h5", ""))):
@@ -78,14 +74,11 @@ def _named(saves: Sequence[Save], top: Entry) -> dict[Save, Name]:
     return dict(zip(saves, names.parse(*texts), strict=True))
 
 
-def _finished(run: list[Member], named: dict[Save, Name], left_out: list[LeftOut]) -> list[Member]:
-    """Without a newest that is still being written, and without the second of two equal saves at one step."""
-    unplaced = [member for member in run if member.aside or member.step is None]
-    gone = {
-        m.save: LeftOut(m.save, "unfinished", why)
-        for m in (*unplaced, run[-1])
-        if (why := _unfinished(m.save, m is run[-1]))
-    }
+def _finished(named: Named, of: Run, left_out: list[LeftOut]) -> list[Member]:
+    """In order, without a newest that is still being written, and without the second of two equal saves at one step."""
+    run = order.place(named, of)
+    suspects = [member.save for member in run if member.aside or member.step is None or member is run[-1]]
+    gone = {save: one for save in suspects if (one := _unfinished(save, newest=save is run[-1].save))}
     for first, second in pairwise(run):
         if first.tie and first.tie is second.tie and second.save.has_weights_of(first.save):
             repeat = first if named[first.save].scheme.alias else second
@@ -96,17 +89,16 @@ def _finished(run: list[Member], named: dict[Save, Name], left_out: list[LeftOut
     return [member for member in run if member.save not in gone] if gone else run
 
 
-def _unfinished(save: Save, newest: bool) -> str:
-    entry, fault = save.entry, save.fault(hold=newest)
+def _unfinished(save: Save, *, newest: bool) -> LeftOut | None:
+    if not (fault := save.fault(hold=newest)):
+        return None
     # What is not recognised yet, among peers that are, has only just been begun.
-    begun = fault is not None and (entry.open().size < 64 if entry.is_file() else not _holds_weights(save))
-    if fault and (isinstance(fault, Unfinished) or (begun and not formats.identify(entry))):
-        return f"which seems to be still being written ({fault.about(entry)})"
-    return ""
-
-
-def _holds_weights(save: Save) -> bool:
-    return any(formats.identify(file) for file in save.entry.afresh().files().values())
+    entry, reason = save.entry, f"which seems to be still being written ({fault.about(save.entry)})"
+    begun = (
+        entry.open().size < 64 if entry.is_file() else not any(map(formats.identify, entry.afresh().files().values()))
+    )
+    unfinished = isinstance(fault, Unfinished) or (begun and not formats.identify(entry))
+    return LeftOut(save, "unfinished", reason) if unfinished else None
 
 
 def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
@@ -116,29 +108,26 @@ def _usable(found: Listing, where: Found, use: Use) -> list[Member]:
             notice(f"left out {one.save.entry}, {one.reason}")
     if not (runs := found.runs):
         raise TooFew(str(found.left_out[-1].save.fault()))
+    result = [member for run in runs for member in run]
     if use == "listed":
-        return [member for run in runs for member in run]
-    series = [
-        run for run in runs if found.named[run[-1].save].scheme.clocks or run[-1].run.clock == "told" or len(run) > 1
-    ]
+        return result
+    series = any(found.named[run[-1].save].scheme.clocks or run[-1].run.clock == "told" or run[1:] for run in runs)
     if len(runs) > 1 and series and (where.kind == "folder" or use == "ordered"):
         fact = f"{Entry.at(os.getcwd(), runs[0][0].run.path)}: it holds {len(runs)} series of checkpoints"
         more = "to combine them all, list them or use a glob; or else " * (use != "ordered")
         raise found.one_of(fact, runs, more)
     _refuse_parts(found)
-    result = [member for run in runs for member in run]
-    if use == "ordered" and len(result) > 1 and (len(runs) > 1 or not result[-1].run.evidence):
-        labels, run = [member.entry.label for member in result], result[0].run
-        if why := split.difference([member.save for member in result]):
-            numbers = {save: name.time[0] for save, name in _named(list(found.named), where.top).items() if name.time}
-            told = order.step_regex(numbers) if len(numbers) == len(result) else []
-            more = "if they are one model that changed, set 'step'; or else " * bool(told)
-            raise found.one_of(f"{listing(labels)} are no run: {why}", runs, more, told)
+    if use != "ordered":
+        return [member for run in runs for member in _with_strangers(found, run)]
+    if len(result) == 1 or (len(runs) == 1 and result[-1].run.evidence):
+        return result
+    those = listing(member.entry.label for member in result)
+    if not (why := split.difference([member.save for member in result])):
         remedy = "list them from oldest to newest, or set 'step' on the source"
-        raise Ambiguous(
-            f"nothing tells the order of {listing(labels)}", remedy, run.source, run.path, [{"path": labels}]
-        )
-    return result if use == "ordered" else [member for run in runs for member in _with_strangers(found, run)]
+        raise result[0].run.doubt(f"nothing tells the order of {those}", remedy, paths(result))
+    told = order.step_regex(found.numbers) if found.numbers else []
+    more = "if they are one model that changed, set 'step'; or else " * bool(told)
+    raise found.one_of(f"{those} are no run: {why}", runs, more, told)
 
 
 def _refuse_parts(found: Listing) -> None:
@@ -163,11 +152,7 @@ def _with_strangers(found: Listing, run: list[Member]) -> list[Member]:
     if not strangers or (run[-1].run.proven and len(placed) > 1):
         return run
     fact = f"{strangers[0].entry} has no step, and may or may not belong with {listing(m.entry.label for m in placed)}"
-    changes: list[dict[str, object]] = [
-        {"path": found.path_of(placed)},
-        {"path": [member.entry.label for member in run]},
-    ]
-    doubt = Ambiguous(fact, "say which are meant", run[0].source, run[0].run.path, changes)
+    doubt = run[0].run.doubt(fact, "say which are meant", [{"path": found.path_of(placed)}, *paths(run)])
     return [member._replace(tie=doubt) if member in strangers else member for member in run]
 
 
@@ -175,38 +160,33 @@ def _outright(source: Source, listed: Sequence[tuple[str, Save]]) -> list[Member
     """Those that a list names one by one. None is left out, and a bare number is a step only among peers."""
     if not listed:
         return []
-    saves = [save for _, save in listed]
-    shared = common_prefix([os.path.dirname(save.entry.path) + os.sep for save in saves])
-    top = Entry(shared.rpartition(os.sep)[0])
-    named, placed = _named(saves, top), dict[Save, Member]()
-    groups: dict[object, dict[Save, Name]] = {}
+    top = Entry(folder_of(save for _, save in listed))
+    named, placed = _named([save for _, save in listed], top), dict[Save, Member]()
     for save, name in named.items():
         if name.scheme.guessed and not save.entry.name.partition(".")[0].isdecimal():
-            name = name.without_clocks()
-        groups.setdefault(name.series if name.scheme.clocks else save, {})[save] = name
-    for identity, own in groups.items():
-        placed |= {member.save: member for member in order.place(own, Run(source, "", top, identity))}
+            named[save] = name.without_clocks()
+    for identity, saves in grouped(named, lambda s: named[s].series if named[s].scheme.clocks else s).items():
+        placed |= {m.save: m for m in order.place({s: named[s] for s in saves}, Run(source, "", top, identity))}
     result = []
     for path, save in listed:
-        member = placed[save]
-        run = member.run._replace(
-            path=path, top=save.entry.afresh().parent, proven=member.run.proven and not member.tie
-        )
+        member, folder = placed[save], save.entry.afresh().parent
+        run = member.run._replace(path=path, top=folder, proven=member.run.proven and not member.tie)
         result.append(Member(save, run, member.step, member.epoch, member.number))
     return result
 
 
 def _unglobbed(source: Source, given: list[Member], use: Use) -> list[Member]:
     """Undo what a shell's `run/*` does to a run: step 10 before step 2, and `last.ckpt` beside what it repeats."""
-    folders = [os.path.dirname(member.entry.path) + os.sep for member in given]
-    top = Entry.at(os.getcwd(), common_prefix(folders).rpartition(os.sep)[0] or os.sep)
-    where = Found([member.save for member in given], top, "glob")
+    saves = [member.save for member in given]
+    where = Found(saves, top := Entry.at(os.getcwd(), folder_of(saves) or os.sep), "glob")
     found = arrange(source._replace(paths=[top.label]), top.label, where)
     if extra := [one.save for one in found.left_out if one.state in ("repeat", "no weights")]:
         notice(f"left out, as repeats or as having no weights: {listing(save.entry.label for save in extra)}")
     kept = [member for member in given if member.save not in extra]
-    by_chance = len(kept) == 2 and len(set(folders)) > 1
-    if not by_chance and any(_is_shuffled(run, kept, found, use) for run in found.runs):
+    by_chance = len(kept) == 2 and len({os.path.dirname(save.entry.path) for save in saves}) > 1
+    if use == "ordered" and found.numbers:
+        return _usable(found, where, use)  # which says why their numbers are no steps
+    if not by_chance and any(_is_shuffled(run, kept, found, use) for run in found.runs if run[-1].run.evidence):
         notice("the paths are in alphabetical order, and are taken in the order of their steps")
         return _usable(found, where, use)
     if len(kept) > 2 and any(len(run) > 1 for run in found.runs):
@@ -216,8 +196,6 @@ def _unglobbed(source: Source, given: list[Member], use: Use) -> list[Member]:
 
 def _is_shuffled(run: list[Member], given: list[Member], found: Listing, use: Use) -> bool:
     """Whether the alphabet puts a run out of order. It may put `best` or `final` anywhere."""
-    if not run[-1].run.evidence:
-        return False
     if use == "ordered" and len(run) > 2 and any(found.named[member.save].scheme.alias for member in run):
         return True
     places = {member.save: place for place, member in enumerate(given)}
@@ -229,16 +207,14 @@ def _with_weights(saves: list[Save], left_out: list[LeftOut]) -> list[Save]:
     """Trainers put optimizer and RNG state in files of their own, beside the weights."""
     kinds = {save: names.family(save.entry.label) for save in saves}
     samples = {kind: save for save, kind in reversed(kinds.items())}
-    empty = {
-        kind for kind, save in samples.items() if len(samples) > 1 and not save.fault() and not save.facts().weights
-    }
+    empty = {kind for kind, save in samples.items() if len(samples) > 1 and not save.stored().weights}
     if not empty or len(empty) == len(samples):
         return saves
     left_out += (LeftOut(save, "no weights") for save in saves if kinds[save] in empty)
     return [save for save in saves if kinds[save] not in empty]
 
 
-def _without_repeats(named: dict[Save, Name], left_out: list[LeftOut]) -> dict[Save, Name]:
+def _without_repeats(named: Named, left_out: list[LeftOut]) -> Named:
     """Links, and copies such as `last.ckpt`, give way to the numbered file."""
     aliases = [save for save, name in named.items() if name.scheme.alias or not name.scheme.clocks]
     later = dict.fromkeys(sorted(aliases, key=lambda save: not named[save].scheme.clocks))
@@ -251,14 +227,12 @@ def _without_repeats(named: dict[Save, Name], left_out: list[LeftOut]) -> dict[S
                 kept[identity] = save
         elif not (save in later and _is_copy(save, list(kept.values()), named)):
             kept[identity] = save
-    if len(kept) == len(named):
-        return named
     own = set(kept.values())
     left_out += (LeftOut(save, "repeat") for save in named if save not in own)
     return {save: name for save, name in named.items() if save in own}
 
 
-def _is_copy(save: Save, others: Sequence[Save], named: dict[Save, Name]) -> bool:
+def _is_copy(save: Save, others: Sequence[Save], named: Named) -> bool:
     """best_epoch3.pt is no copy of best_epoch2.pt, and two models with plain names are both meant."""
     folder, scheme = os.path.dirname(save.entry.path) + os.sep, named[save].scheme
     for other in reversed(others):

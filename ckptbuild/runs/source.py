@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ckptbuild.environment import typed
@@ -26,8 +27,8 @@ class Ambiguous(Error):
     def __init__(self, fact: str, remedy: str, source: Source, path: str, changes: Sequence[Mapping[str, Any]]) -> None:
         """A change's `path` takes the place of the one path that is in doubt."""
         self.changes = changes
-        self.suggestions = [_declared(source, path, change) for change in changes[:MOST_SUGGESTIONS]]
-        lines = "".join(f"\n    {_line(source.name, keys)}" for keys in self.suggestions)
+        sources = (_declared(source, path, change) for change in changes[:MOST_SUGGESTIONS])
+        lines = "".join(f"\n    {_line(source.name, keys)}" for keys in sources)
         super().__init__(f"{fact}; {remedy}{':' * bool(lines)}{lines}")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -35,30 +36,28 @@ class Ambiguous(Error):
 
 
 def _declared(source: Source, path: str, change: Mapping[str, Any]) -> dict[str, Any]:
-    new = change.get("path", typed(path))
-    paths = [
-        p for old in source.paths for p in ([typed(old)] if old != path else [new] if isinstance(new, str) else new)
-    ]
+    new = _listed(change.get("path", typed(path)))
+    paths = [one for old in source.paths for one in (new if old == path else [typed(old)])]
     keys = {"key": list(map(typed, source.key)), "step": source.step, "metrics": list(map(typed, source.metrics))}
     keys = {"path": None, **keys, **change} | {"path": paths}
-    return {
-        key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in keys.items() if value
-    }
+    return {key: _listed(value) for key, value in keys.items() if value}
+
+
+def _listed(value: Any) -> list[str]:
+    return value if isinstance(value, list) else [value]
 
 
 def _line(name: str, keys: Mapping[str, Any]) -> str:
     """As a manifest has it, or as the arguments of a single job."""
     if name:
         return f"{name}: {{{', '.join(f'{key}: {_yaml(value)}' for key, value in keys.items())}}}"
-    words = []
-    for key, value in keys.items():
-        for one in value if isinstance(value, list) else [value]:
-            words += [one] if key == "path" else [f"--{key}", one]
-    return shlex.join(words)
+    words = ([one] if key == "path" else [f"--{key}", one] for key, values in keys.items() for one in values)
+    return shlex.join(chain(*words))
 
 
-def _yaml(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_yaml, value))}]"
-    text = value.replace("${", "$${").replace("$${env.", "${env.")
-    return "'" + text.replace("'", "''") + "'" if text.isprintable() else json.dumps(text)
+def _yaml(values: Sequence[str]) -> str:
+    texts = (value.replace("${", "$${").replace("$${env.", "${env.") for value in values)
+    quoted = ", ".join(
+        "'" + text.replace("'", "''") + "'" if text.isprintable() else json.dumps(text) for text in texts
+    )
+    return f"[{quoted}]" if values[1:] else quoted

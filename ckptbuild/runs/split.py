@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from ckptbuild.runs import names, order
 from ckptbuild.runs.member import LeftOut, grouped
 from ckptbuild.runs.names import Name
+from ckptbuild.runs.order import Named
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.source import Source
-
-Named = dict[Save, Name]
 
 
 def split(named: Named, source: Source, left_out: list[LeftOut]) -> dict[object, Named]:
@@ -26,7 +25,7 @@ def split(named: Named, source: Source, left_out: list[LeftOut]) -> dict[object,
         labelled = others and any(name.scheme.labelled for name in result[identity].values())
         for other in others:
             if labelled and not any(name.is_numbered for name in other.values()):
-                left_out += (LeftOut(save, "other model", "which is another model than the run's") for save in other)
+                left_out += (LeftOut(save, "other model", "which is not the run's model") for save in other)
             else:
                 result[next(iter(other)).entry.path] = other
     return result

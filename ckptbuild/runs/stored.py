@@ -1,13 +1,8 @@
-"""Reads the numbers that a checkpoint stores beside its weights, and tells copies apart."""
+"""Reads the numbers that a checkpoint stores beside its weights."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-from ckptbuild.storage import digests
-from ckptbuild.storage.threads import Scratch
-from ckptbuild.tensors import names, pipeline
-from ckptbuild.tensors.checkpoint import Checkpoint
 
 _NOT_SCORES = {"loops", "callbacks", "log_history", "stateful_callbacks", "lr_schedulers", "param_groups", "state"}
 _LARGEST_MAPPING = 200
@@ -51,25 +46,3 @@ def numbers(values: Mapping[Any, Any], prefix: str = "", depth: int = 3) -> Iter
             yield f"{prefix}{name}", found
     for path, value in inner:
         yield from numbers(value, path, depth - 1)
-
-
-def models(checkpoint: Checkpoint) -> list[str]:
-    weights = names.unwrapped(checkpoint.weights()).values()
-    shapes = (
-        [(i.name, i.tensor.shape) for i in weights if i.group == group] for group in names.model_groups(checkpoint)
-    )
-    return [digests.of_value(sorted(own)) for own in shapes]
-
-
-def sample(checkpoint: Checkpoint) -> str:
-    """A digest of a few of the weights' values, to rule out that two checkpoints are copies."""
-    tensors = [item.tensor for item in checkpoint.weights().values() if item.tensor.count]
-    scratch = Scratch()
-    picked = tensors[:: -max(1, len(tensors) // 16)]
-    return digests.of_bytes(b"".join(tensor.read(0, min(tensor.count, 256), scratch) for tensor in picked))
-
-
-def weights_digest(checkpoint: Checkpoint) -> str:
-    weights = checkpoint.weights().values()
-    pipeline.read_through(item.tensor for item in weights)
-    return digests.of_value([(item.name, item.tensor.fingerprint()) for item in weights])

@@ -80,7 +80,7 @@ def test_another_model_beside_a_run_takes_no_place_in_it(project, name, shapes, 
     declare(project, keys=keys)
     target = project.build()
     assert taken(project, target) == "net_epoch2"
-    assert target["a"]["notices"] == [f"left out run/{name}.safetensors, which is another model than the run's"]
+    assert target["a"]["notices"] == [f"left out run/{name}.safetensors, which is not the run's model"]
 
 
 def test_the_same_model_beside_a_run_takes_its_place_in_it(project):
@@ -111,6 +111,14 @@ def test_a_model_may_grow_where_the_source_says_what_the_number_is(project):
         save(project, f"splat{number}", {"w": (number // 1000, 3)})
     declare(project)
     assert taken(project, paste(project, suggestions(project.failure())[-1])) == "splat30000"
+
+
+def test_a_shell_does_not_put_them_in_an_order(project):
+    for number in (7000, 30000):
+        save(project, f"splat{number}", {"w": (number // 1000, 3)})
+    job = ("average", "run/splat30000.safetensors", "run/splat7000.safetensors", "--last", 1, "-o", "out.safetensors")
+    assert "their tensors differ" in project.run(*job, code=1).err
+    assert taken(project, {"a": project.targets(*job, "--step", r"splat(\d+)")["average"]}) == "splat30000"
 
 
 @pytest.mark.parametrize("related", [True, False])

@@ -1,5 +1,9 @@
 """Logs whose clocks, columns or runs are not the checkpoints' own. The true best is always the third checkpoint."""
 
+import os
+import random
+from itertools import pairwise
+
 import pytest
 import tiny
 from refusals import paste, suggestions
@@ -118,6 +122,38 @@ def test_a_trainer_that_saves_at_each_improvement(project, named):
     save(project, numbered("run/epoch_{}", [epoch + named for epoch in (2, 4, 5)]))
     log(project, "table", "epoch", range(9), [0.9, 0.95, 0.8, 0.85, 0.7, 0.6, 0.65, 0.61, 0.62])
     assert "it counts from 0" in project.failure() if named else winner(project) == 3
+
+
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("EPOCH_SEEDS", "5"))), 28}))
+@pytest.mark.parametrize("policy", ["all", "last", "periodic", "top", "improved"])
+@pytest.mark.parametrize(("named", "start"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_a_finished_run_gives_its_best_or_a_refusal(project, seed, policy, named, start):
+    chance = random.Random(seed)
+    epochs = range(chance.choice([10, 15, 20, 30, 50]))
+    losses = [round(1 / (n + 1) + n / 300 + chance.random() / 20, 6) for n in epochs]
+    kept = {
+        "all": epochs,
+        "last": epochs[-3:],
+        "periodic": epochs[4::5],
+        "top": sorted(epochs, key=losses.__getitem__)[:3],
+        "improved": [n for n in epochs if losses[n] == min(losses[: n + 1])],
+    }[policy]
+    tiny.save_run(project, [n + named for n in kept], "run/epoch_{}.safetensors")
+    log(project, "table", "epoch", [n + start for n in epochs], losses)
+    targets = project.build(code=None)
+    if error := targets["a"]["error"]:
+        assert f"it counts from {start}" in error
+        assert named != start or len({b - a for a, b in pairwise(sorted(kept))}) == 1  # as a schedule would keep
+    else:
+        assert winner(project, targets) == min(kept, key=losses.__getitem__) + named
+
+
+def test_a_doubt_is_shown_by_inspect_and_init_writes_no_best_for_it(project):
+    save(project, numbered("run/epoch_{}", [10, 11, 12]))
+    table(project, "epoch", range(len(LONG)), LONG, "run/log.csv")
+    assert "may be one off" in project.run("inspect", "run").out
+    project.run("init", "run")
+    assert list(project.build()) == ["last5"]
 
 
 def test_stored_scores_show_that_a_log_counts_alike(project):

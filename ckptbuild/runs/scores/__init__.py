@@ -4,19 +4,21 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from itertools import combinations, pairwise
+from itertools import chain, combinations, pairwise
 from typing import NamedTuple
 
 from ckptbuild.errors import BadFile, Error, listing, suggest
 from ckptbuild.progress import notice
-from ckptbuild.runs.member import Member
+from ckptbuild.runs.member import Member, folder_of, grouped
 from ckptbuild.runs.save import Save
 from ckptbuild.runs.scores.join import Rival, decimals, join
 from ckptbuild.runs.scores.logs import Log, Logs, around
-from ckptbuild.runs.source import Ambiguous
 from ckptbuild.storage import globs
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.prefixes import common_prefix
+
+_Found = dict[Save, float | None]  # None where the log has NaN
+_KINDS = ("val", "valid", "train", "test", "eval", "ema")
 
 
 class Scores(NamedTuple):
@@ -33,12 +35,8 @@ def measure(root: str, members: Sequence[Member], metric: str, run: Sequence[Mem
     Where the members are a selection, the rest of their `run` still shows how its log counts.
     """
     wanted, sources = set(members), {id(member.source) for member in members}
-    groups: dict[object, list[Member]] = {}
-    for member in run or members:
-        if member in wanted or (
-            id(member.source) in sources and not (member.aside or member.tie or member.save.fault())
-        ):
-            groups.setdefault(id(member.source), []).append(member)
+    sound = (m for m in run if m in wanted or (id(m.source) in sources and not (m.aside or m.tie or m.save.fault())))
+    groups = grouped(sound if run else members, lambda member: id(member.source))
     parts = [_of_source(root, group, metric) for group in groups.values()]
     return Scores(
         {save: score for part in parts for save, score in part.values.items()},
@@ -50,54 +48,44 @@ def measure(root: str, members: Sequence[Member], metric: str, run: Sequence[Mem
 
 
 def _of_source(root: str, members: list[Member], metric: str) -> Scores:
-    spellings = list(dict.fromkeys(members[-1].save.trainer.spellings(metric)))
-    stored = _stored(members, metric, spellings)
+    newest, stored = members[-1], _stored(members, metric)
     lagging = any(member.save.stored().lagging for member in members)
     if members[0].source.metrics:
         logs = given_logs(root, members[0])
-        found = _logged(members, dict.fromkeys(members, logs), metric, spellings, {} if lagging else stored.values)
-        if found is None:
-            place, known = listing(table.label for table in logs.tables) or "its logs", logs.names()
-            if known:
-                raise BadFile(place, f"it has no column '{metric}'", suggest(metric, known))
+        found = _logged(dict.fromkeys(members, logs), metric, {} if lagging else stored.values)
+        if found is None and (known := logs.names()):
+            place = listing(table.label for table in logs.tables) or "its logs"
+            raise BadFile(place, f"it has no column '{metric}'", suggest(metric, known))
         return found or Scores({}, [], (), f"{listing(members[0].source.metrics)} has no scores yet")
     named = _in_names([member for member in members if member.save not in stored.values], metric, bool(stored.values))
     own = Scores(named | stored.values, stored.origins + ["the names"] * bool(named), stored.others)
-    if not lagging and (
-        len(own.values) == len(members) or (own.values and members[-1].save.trainer.logs(members[-1]) is None)
-    ):
+    if not lagging and own.values and (len(own.values) == len(members) or newest.save.trainer.logs(newest) is None):
         return own
     nearby = nearby_logs(members)
-    found = _logged(members, nearby, metric, spellings, {} if lagging else own.values)
+    found = _logged(nearby, metric, {} if lagging else own.values)
     if found and found.values:
-        return (
-            found if lagging else found._replace(values=found.values | own.values, origins=own.origins + found.origins)
-        )
+        both = found._replace(values=found.values | own.values, origins=own.origins + found.origins)
+        return found if lagging else both
     if lagging and own.values:
         notice(f"the trainer saved between evaluations, so a stored '{metric}' is that of the evaluation before it")
-    known = [*members[-1].save.facts().metrics, *(name for logs in {*nearby.values()} for name in logs.names())]
+    known = [*newest.save.facts().metrics, *(name for logs in {*nearby.values()} for name in logs.names())]
     remedy = found.remedy if found else suggest(metric, known) if known else "give the source a 'metrics' file"
     return own._replace(remedy=remedy)
 
 
-def _stored(members: Sequence[Member], metric: str, spellings: Sequence[str]) -> Scores:
+def _stored(members: Sequence[Member], metric: str) -> Scores:
     """By the name in any case, or by the end of its dotted path. A damaged checkpoint might have had the best."""
-    metrics = {member.save: member.save.facts().metrics for member in members}
-    known = dict.fromkeys(
-        [*(name for own in metrics.values() for name in own), *members[-1].save.facts().more.get("names", [])]
-    )
-    for spelling in spellings:
-        alike = (
-            [spelling] if spelling in known else [n for n in known if f".{n}".lower().endswith(f".{spelling}".lower())]
-        )
+    metrics, newest = {member.save: member.save.facts().metrics for member in members}, members[-1]
+    known = dict.fromkeys(chain(*metrics.values(), newest.save.facts().more.get("names", [])))
+    for spelling in newest.save.trainer.spellings(metric):
+        ending = (name for name in known if f".{name}".lower().endswith(f".{spelling}".lower()))
+        alike = [spelling] if spelling in known else list(ending)
         columns = [{save: own[name] for save, own in metrics.items() if name in own} for name in alike]
         if any(column != columns[0] for column in columns):
-            raise Error(members[-1].entry, f"'{spelling}' could be any of {listing(alike)}", "give the whole name")
+            raise Error(newest.entry, f"'{spelling}' could be any of {listing(alike)}", "give the whole name")
         if columns:
             steps = {member.save.facts().step for member in members}
-            others = [
-                score for step, score in members[-1].save.trainer.logged(members[-1], alike[0]) if step not in steps
-            ]
+            others = [score for step, score in newest.save.trainer.logged(newest, alike[0]) if step not in steps]
             return Scores(columns[0], [_origin(metric, alike[0], "the checkpoints")], others)
     return Scores({}, [])
 
@@ -110,9 +98,7 @@ def _in_names(members: Sequence[Member], metric: str, stored: bool) -> dict[Save
     """A folder's name may give a setting, as in bs8_acc4. It counts only where nothing else tells them apart."""
     paths = [member.entry.spelled for member in members]
     shared = common_prefix(paths).count("/")
-    other = "".join(
-        rf"(?<!{word}[-_])" for word in ("val", "valid", "train", "test", "eval", "ema")
-    )  # val_loss is not loss
+    other = "".join(rf"(?<!{word}[-_])" for word in _KINDS)  # val_loss is not loss
     longer = r"(?!\d+(?:[=:]|(?:[-_]\d+)+\.\d))"  # in acc1_90.5, the 1 belongs to the name
     number = r"[-_=:]?(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
     pattern = re.compile(rf"([a-z]_)?(?<![a-z]){other}{re.escape(metric)}{longer}{number}", re.IGNORECASE)
@@ -120,9 +106,7 @@ def _in_names(members: Sequence[Member], metric: str, stored: bool) -> dict[Save
     for member, path in zip(members, paths, strict=True):
         parts = path.split("/")
         found = pattern.findall("/".join(parts[max(0, (len(parts) - 1 if stored else shared) - metric.count("/")) :]))
-        values = [value for prefix, value in found if not prefix][-1:] or list(
-            dict.fromkeys(value for _, value in found)
-        )
+        values = [value for prefix, value in found if not prefix][-1:] or list({value for _, value in found})
         if len(values) > 1:
             raise Error(member.entry, f"its name has several scores that end in '{metric}'", "give the whole name")
         if values:
@@ -141,15 +125,13 @@ def given_logs(root: str, member: Member) -> Logs:
 
 def nearby_logs(members: Sequence[Member]) -> dict[Member, Logs]:
     """The trainer's own logs, or TensorBoard's in the folder of each run."""
-    folders: dict[object, str] = {}
-    for member in members:
-        own = os.path.dirname(member.entry.path) + os.sep
-        folders[member.run.identity] = common_prefix([folders.get(member.run.identity, own), own])
+    runs = grouped(members, lambda member: member.run.identity)
+    folders = {identity: folder_of(member.save for member in run) for identity, run in runs.items()}
     made: dict[object, Logs] = {}
     result = {}
     for member in members:
         if (places := member.save.trainer.logs(member)) is None:
-            folder, shared = member.entry.afresh().parent, folders[member.run.identity].rpartition(os.sep)[0]
+            folder, shared = member.entry.afresh().parent, folders[member.run.identity]
             while len(folder.path) > len(shared):
                 folder = folder.parent
             places = [around(folder)]
@@ -158,23 +140,16 @@ def nearby_logs(members: Sequence[Member]) -> dict[Member, Logs]:
     return result
 
 
-def _logged(
-    members: Sequence[Member],
-    places: Mapping[Member, Logs],
-    metric: str,
-    spellings: Sequence[str],
-    stored: Mapping[Save, float],
-) -> Scores | None:
+def _logged(places: Mapping[Member, Logs], metric: str, stored: Mapping[Save, float]) -> Scores | None:
     """None if no log has the metric."""
-    series = {
-        logs: next(filter(None, (list(logs.named(name)) for name in spellings)), [])
-        for logs in dict.fromkeys(places.values())
-    }
+    members = list(places)
+    spellings = members[-1].save.trainer.spellings(metric)
+    series = {logs: logs.named(*spellings) for logs in dict.fromkeys(places.values())}
     if not (every := [log for logs in series.values() for log in logs]):
         return None
     readers = _readers({member: series[places[member]] for member in members})
-    joined: dict[Log, dict[Save, float | None]] = {}
-    values: dict[Save, float | None] = {}
+    joined: dict[Log, _Found] = {}
+    values: _Found = {}
     origins, others, rivals = list[str](), list[float](), list[Rival]()
     for log in sorted(readers, key=lambda log: sum(map(log.resumes, readers)))[::-1]:  # a resumed run's latest first
         column, scores, more, doubts = join(readers[log], log)
@@ -228,9 +203,7 @@ def _is_listed(member: Member, log: Log) -> bool:
     return any(log.path == path or log.path.endswith(os.sep + path) for path in (*member.source.metrics, *ends))
 
 
-def _refuse_conflict(
-    members: Sequence[Member], first: Log, second: Log, joined: Mapping[Log, Mapping[Save, float | None]]
-) -> None:
+def _refuse_conflict(members: Sequence[Member], first: Log, second: Log, joined: Mapping[Log, _Found]) -> None:
     """Two logs of one run agree or follow each other. Only the source can say that one overrules the other."""
     ours, theirs, newest = joined[first], joined[second], members[-1]
     both = [member for member in members if member.save in ours and member.save in theirs]
@@ -248,7 +221,7 @@ def _refuse_conflict(
     choices = [[log.label for log in logs]] * resumed + [[log.label] for log in logs]
     remedy = "list them all if they are of one resumed run, or " * resumed + "name the log that is meant"
     changes = [{"metrics": labels} for labels in choices]
-    raise Ambiguous(f"{first.label} and {second.label} {fact}", remedy, newest.source, newest.run.path, changes)
+    raise newest.run.doubt(f"{first.label} and {second.label} {fact}", remedy, changes)
 
 
 def _is_close(first: float | None, second: float | None) -> bool:
@@ -259,7 +232,7 @@ def _is_close(first: float | None, second: float | None) -> bool:
     return math.isclose(first, second, rel_tol=1e-4, abs_tol=0.51 * 10**-digits)
 
 
-def _agrees(log: Log, scores: Mapping[Save, float | None], stored: Mapping[Save, float], *, asked: bool) -> bool:
+def _agrees(log: Log, scores: _Found, stored: Mapping[Save, float], *, asked: bool) -> bool:
     """A log that contradicts the checkpoints is another run's, or has another clock. One that was asked for fails."""
     both = {save: score for save, score in scores.items() if save in stored and score is not None}
     wrong = next((save for save in both if not _is_close(both[save], stored[save])), None)
@@ -267,8 +240,5 @@ def _agrees(log: Log, scores: Mapping[Save, float | None], stored: Mapping[Save,
         return wrong is None
     if len(both) == len(scores) > 2 and sorted(both, key=stored.__getitem__) == sorted(both, key=both.__getitem__):
         return True
-    raise Error(
-        log.label,
-        f"it gives {wrong.entry} a {log.name} of {both[wrong]:g}, but that stores {stored[wrong]:g}",
-        "remove 'metrics' to use the stored scores, or add a column 'file' with the names",
-    )
+    fact = f"it gives {wrong.entry} a {log.name} of {both[wrong]:g}, but that stores {stored[wrong]:g}"
+    raise Error(log.label, fact, "remove 'metrics' to use the stored scores, or add a column 'file' with the names")

@@ -17,6 +17,7 @@ from ckptbuild.runs.scores.logs import Log
 from ckptbuild.runs.source import Ambiguous
 
 _FILE_COLUMN = "add a column 'file' with the checkpoints' names"
+Rival = tuple[dict[Save, float | None], Ambiguous]  # the scores by another reading that fits as well
 
 
 class Reading(NamedTuple):
@@ -28,21 +29,8 @@ class Reading(NamedTuple):
     doubt: Ambiguous | None = None  # which says so
 
 
-class Rival(NamedTuple):
-    """The scores by another reading that fits as well."""
-
-    scores: Mapping[Save, float | None]
-    doubt: Ambiguous
-
-
-class Joined(NamedTuple):
-    column: str
-    scores: dict[Save, float | None]
-    others: list[float]  # of checkpoints that are not there
-    rivals: list[Rival]
-
-
-def join(members: Sequence[Member], log: Log) -> Joined:
+def join(members: Sequence[Member], log: Log) -> tuple[str, dict[Save, float | None], list[float], list[Rival]]:
+    """The column that was used, the members' scores, those of checkpoints that are not there, and any rival."""
     found = _by_file(members, log) or _by_trainer(members, log) or _by_evidence(members, log)
     column, keys, shift, doubt = found or Reading("", {})
     rows, owners = log.at(column), dict[Any, Save]()
@@ -52,15 +40,12 @@ def join(members: Sequence[Member], log: Log) -> Joined:
     # A resumed run repeats a stretch of rows. Two kinds of score in one column repeat one row after another.
     twice = {a.get(column) for a, b in pairwise(log.rows) if a != b and a | {"score": 0} == b | {"score": 0}} - {None}
     if len(twice) > 1 and not twice.isdisjoint(owners):
-        raise Error(
-            log.label,
-            f"it has several values of '{log.name}' for one {column}",
-            "log training and validation under different names, or keep one row for each",
-        )
+        remedy = "log training and validation under different names, or keep one row for each"
+        raise Error(log.label, f"it has several values of '{log.name}' for one {column}", remedy)
     scores = {save: rows[key]["score"] for save, key in keys.items() if key in rows and _is_whole(rows[key], log)}
     others = [row["score"] for key, row in rows.items() if key not in owners and row["score"] is not None]
-    rivals = [Rival({s: rows.get(key + shift, {}).get("score") for s, key in keys.items()}, doubt)] if doubt else []
-    return Joined(column, scores, others, rivals)
+    rivals = [({s: rows.get(key + shift, {}).get("score") for s, key in keys.items()}, doubt)] if doubt else []
+    return column, scores, others, rivals
 
 
 def _is_whole(row: Mapping[str, Any], log: Log) -> bool:
@@ -139,13 +124,13 @@ def _refusal(newest: Member, log: Log, reading: Reading, fact: str) -> Ambiguous
     if not changes and reading.keys.get(newest.save) == stored.epoch and "epoch" in stored.keys:
         changes = [{"step": stored.keys["epoch"]}]
     remedy = f"list the scores in a table with a column 'file'{'; or if they count alike, say so' * bool(changes)}"
-    return Ambiguous(f"{log.label}: {fact}", remedy, newest.source, newest.run.path, changes)
+    return newest.run.doubt(f"{log.label}: {fact}", remedy, changes)
 
 
 def _without_steps(members: Sequence[Member], placed: Sequence[Member], log: Log) -> list[Reading]:
     """The readings that fit the most rows. TensorBoard calls every clock a step."""
     column = "epoch" if log.columns else "step"
-    options = [_reading(column, members, lambda member: _epoch(member, log.ends(column)[0]))]
+    options = [_reading(column, members, lambda member: _epoch(member, log.ends[column][0]))]
     if not options[0].keys and not placed[-1].run.clock:
         options = [_reading(clock, placed, lambda member: member.number) for clock in ("step", "epoch")]
     most = max(_hits(log, option) for option in options)
@@ -160,7 +145,7 @@ def _epoch(member: Member, first: float | None) -> int | None:
 
 
 def _both_epochs(member: Member) -> list[int]:
-    named, stored = member.number if member.epoch is None else member.epoch, member.save.stored().epoch
+    named, stored = member.number, member.save.stored().epoch
     return sorted([named, stored]) if named is not None and stored is not None and abs(named - stored) == 1 else []
 
 
@@ -181,7 +166,7 @@ def _other_clock(newest: Member, log: Log, fitting: Sequence[Reading]) -> str:
 
 def _aligned(newest: Member, log: Log, reading: Reading, *, epochs: bool) -> Reading:
     """A log that counts from 0 may have checkpoints that count from 1, and the other way round."""
-    first, last = log.ends(reading.column)
+    first, last = log.ends[reading.column]
     if first not in (0, int(epochs)):
         return reading
     chosen = epochs and _both_epochs(newest)  # then the other of the two is the rival
@@ -202,26 +187,24 @@ def _aligned(newest: Member, log: Log, reading: Reading, *, epochs: bool) -> Rea
 
 
 def _counts_alike(log: Log, reading: Reading, other: Reading) -> bool:
-    """Where both find as many rows: whether only the first explains which checkpoints there are."""
-    own, (first, last) = sorted(set(reading.keys.values())), log.ends(reading.column)
+    """Where both find as many rows: whether the first better explains which checkpoints the trainer kept."""
+    (first, last), (own, theirs) = log.ends[reading.column], (sorted({*r.keys.values()}) for r in (reading, other))
     gap, *uneven = {b - a for a, b in pairwise(own)} or {1}
-    periodic = not uneven and gap > (1 if own[2:] else 4) and (own[0] + 1 - first) % gap == 0
-    if own[0] == first == 0 or own[-1] == last or periodic:
-        return True
-    kept = own[0] == first or (_are_best(log, reading) and not _are_best(log, other))
-    return kept and max(other.keys.values()) != last
+    period = gap if not uneven and gap > (1 if own[2:] else 4) else 0
+    # The last few, or one after every so many epochs.
+    timed, rival = (keys[-1] == last or (period and (keys[0] + 1 - first) % period == 0) for keys in (own, theirs))
+    best = _are_best(log, reading.column, own)
+    favoured = timed or (best and uneven) or (not rival and (best or own[0] == first))
+    return own[0] == first == 0 or (bool(favoured) and not _are_best(log, reading.column, theirs))
 
 
-def _are_best(log: Log, reading: Reading) -> bool:
-    """Whether they are the best few, or the latest that each beat all before them, by a low score or by a high one."""
-    own = set(reading.keys.values())
-    for sign in (1, -1):
-        rows = sorted((sign * r["score"], key) for key, r in log.at(reading.column).items() if r["score"] is not None)
-        ranked = [key for _, key in rows]
-        records = list(dict.fromkeys(accumulate(ranked, min)))
-        if own in (set(ranked[: len(own)]), set(records[: len(own)])):
-            return True
-    return False
+def _are_best(log: Log, column: str, keys: Sequence[int]) -> bool:
+    """Whether they are the best few, or each beat all before it. The first score is taken to be a bad one."""
+    scores = {key: row["score"] for key, row in log.at(column).items() if row["score"] is not None}
+    rising = bool(scores) and scores[min(scores)] <= median_low(scores.values())
+    ranked = sorted(scores, key=scores.__getitem__, reverse=rising)
+    records = list(dict.fromkeys(accumulate(ranked, min)))
+    return keys in (sorted(ranked[: len(keys)]), sorted(records[: len(keys)]))
 
 
 def _ends_early(log: Log, reading: Reading) -> bool:

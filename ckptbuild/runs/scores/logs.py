@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -26,25 +25,15 @@ class Log:
         self.name = name  # of its column or tag
         self.rows = rows  # in the order of writing, each with a score and any of file, step and epoch
         self.columns = columns  # none for TensorBoard's
-        self.losses: list[dict[str, Any]] = []  # the table's training rows, which may have more epochs
-        self._ends: dict[str, tuple[Any, Any]] = {}
         self._at: dict[str, dict[Any, dict[str, Any]]] = {}
-
-    @cached_property
-    def clocks(self) -> set[str]:
-        return {clock for clock in ("step", "epoch") if self.at(clock)}
+        self.clocks = {clock for clock in ("step", "epoch") if self.at(clock)}
+        self.ends = {clock: _ends(self.at(clock)) for clock in ("step", "epoch")}  # the first and the last
 
     def at(self, column: str) -> dict[Any, dict[str, Any]]:
         """The rows by their value in a column. A resumed run logs again, and the later row counts."""
         if column not in self._at:
             self._at[column] = {row[column]: row for row in self.rows if column in row}
         return self._at[column]
-
-    def ends(self, column: str) -> tuple[Any, Any]:
-        if column not in self._ends:
-            every = {row[column] for row in (*self.losses * (column == "epoch"), *self.rows) if column in row}
-            self._ends[column] = min(every, default=None), max(every, default=None)
-        return self._ends[column]
 
     def interval(self, column: str) -> float | None:
         return min((b - a for a, b in pairwise(sorted(self.at(column)))), default=None)
@@ -86,12 +75,7 @@ class Logs:
                 self.tables.append(place)
 
     def columns(self, table: Entry) -> list[str]:
-        def read(entry: Entry) -> list[str]:
-            from ckptbuild.runs.scores import tables
-
-            return tables.columns(entry)
-
-        return self.memo.recall("columns", table, read)
+        return self.memo.recall("columns", table, _table)
 
     def _tags(self, file: Entry) -> list[str]:
         return self.memo.recall("tags", file, lambda entry: list(self._scalars(entry)))
@@ -112,16 +96,22 @@ class Logs:
         tags = (name[shared:] + tag for _, name, files in self.events.values() for f in files for tag in self._tags(f))
         return list(dict.fromkeys([*(column for table in self.tables for column in self.columns(table)), *tags]))
 
-    def named(self, metric: str) -> Iterator[Log]:
-        """Each series of this name. The folders in a tag's name may be left out, from the outermost."""
+    def named(self, *spellings: str) -> list[Log]:
+        """Each series with the first of these names that any has."""
+        return next(filter(None, (list(self._named(name)) for name in spellings)), [])
+
+    def _named(self, metric: str) -> Iterator[Log]:
+        """The folders in a tag's name may be left out, from the outermost."""
         for table in self.tables:
             columns = self.columns(table)
-            alike = [metric] if metric in columns else [name for name in columns if _normal(name) == _normal(metric)]
+            alike = [metric] if metric in columns else [name for name in columns if normal(name) == normal(metric)]
             if len(alike) > 1:
                 raise BadFile(table, f"'{metric}' could be either '{alike[0]}' or '{alike[1]}'", "give the exact name")
             if alike:
                 log = Log(table, alike[0], self._rows(table, alike[0]), columns)
-                log.losses = self._rows(table, "loss") if "epoch" in log.clocks and "loss" in columns else []
+                if "epoch" in log.clocks and "loss" in columns:  # training may log epochs that have no such score
+                    every = (*self._rows(table, "loss"), *log.rows)
+                    log.ends["epoch"] = _ends({row["epoch"] for row in every if "epoch" in row})
                 yield log
         for folder, name, files in self.events.values():
             wholes = (outer + metric for outer in ("", *(name[: found.end()] for found in re.finditer("/", name))))
@@ -131,18 +121,24 @@ class Logs:
                     yield Log(folder, tag, [{"step": step, "score": score} for step, score, _ in points])
 
     def _rows(self, table: Entry, column: str) -> list[dict[str, Any]]:
-        def read(entry: Entry) -> list[Any]:
-            from ckptbuild.runs.scores import tables
-
-            return tables.read(entry, column)
-
-        return self.memo.recall(f"column {column}", table, read)
+        return self.memo.recall(f"column {column}", table, lambda entry: _table(entry, column))
 
     def _points(self, file: Entry, tag: str) -> list[list[Any]]:
         return self.memo.recall(f"tag {tag}", file, lambda entry: self._scalars(entry).get(tag, []))
 
 
-def _normal(name: str) -> str:
+def _table(entry: Entry, column: str | None = None) -> list[Any]:
+    from ckptbuild.runs.scores import tables
+
+    return tables.columns(entry) if column is None else tables.read(entry, column)
+
+
+def _ends(values: Collection[Any]) -> tuple[Any, Any]:
+    return min(values, default=None), max(values, default=None)
+
+
+def normal(name: str) -> str:
+    """A column's name without the differences of case and spacing."""
     return re.sub(r"\s+", "_", name.strip().lower())
 
 

@@ -7,27 +7,18 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 from ckptbuild import limits
 from ckptbuild.errors import BadFile, suggest
+from ckptbuild.runs.scores.logs import normal
 from ckptbuild.storage.entries import Entry
 
+_STEPS = "step global_step steps _step iter iteration iterations update updates num_updates"
 _KEYS = {
     "file": ("file", "filename", "file_name", "path", "checkpoint", "ckpt", "name", "model"),
-    "step": (
-        "step",
-        "global_step",
-        "steps",
-        "_step",
-        "iter",
-        "iteration",
-        "iterations",
-        "update",
-        "updates",
-        "num_updates",
-    ),
+    "step": tuple(_STEPS.split()),
     "epoch": ("epoch", "epochs"),
 }
 _KEY_NAMES = {name for names in _KEYS.values() for name in names}
@@ -35,16 +26,8 @@ _BLANKS = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "none", "null
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(\1\d{3})*")
 _CUT_NUMBER = re.compile(r"[-+]?(\.|[\d.]+e[-+]?|n|i|in)?", re.IGNORECASE)  # also the start of nan or inf
 _SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|eval(uation)?|dev|test", re.IGNORECASE)
-_COMMENT = ("#", "//")
+_COMMENT, _NEWLINE = ("#", "//"), ("\n", "\r")
 _SAMPLE = 50  # lines in which a column must say train or val, if it is to count
-
-
-class Row(TypedDict):
-    score: float | None  # None for NaN and infinity
-    file: NotRequired[str]
-    step: NotRequired[float]  # an int where it is whole, as is the epoch
-    epoch: NotRequired[float]
-    unterminated: NotRequired[bool]  # no newline follows, so a logger may still add digits to it
 
 
 class _Line(NamedTuple):
@@ -63,13 +46,15 @@ def columns(entry: Entry) -> list[str]:
     return list(dict.fromkeys(_load(entry)[0]))
 
 
-def read(entry: Entry, column: str) -> list[Row]:
-    """The rows that have a value in this column and name a file, a step or an epoch, in the file's order."""
+def read(entry: Entry, column: str) -> list[dict[str, Any]]:
+    """The rows that have a value in this column and name a file, a step or an epoch, in the file's order.
+
+    A `score` that is not finite is None. A row is `unterminated` if no newline follows, so that digits may be added.
+    """
     names, lines = _load(entry, column)
     if not lines:
         return []
-    keys = _keys(names)
-    if not keys:
+    if not (keys := _keys(names)):
         raise BadFile(entry, "no column names the step, the epoch or the file", "add one called step, epoch or file")
     if column not in names:
         raise BadFile(entry, f"it has no column '{column}'", suggest(column, set(names)))
@@ -80,23 +65,17 @@ def read(entry: Entry, column: str) -> list[Row]:
     scored = [(line, text) for line in lines if (text := line.text(column))]
     # A mark is surely the decimal one if any score has it where thousands cannot be meant.
     decimal_comma = any("," in text and not _GROUPED.fullmatch(text) for _, text in scored)
-    rows: list[Any] = []
+    rows: list[dict[str, Any]] = []
     for line, text in scored:
         place = f"{entry}:{line.number}"
         score = _score(text, place, decimal_comma)
-        row: Any = _identity(line, keys, place)
-        if row:
+        if row := _identity(line, keys, place):
             row["score"] = score if math.isfinite(score) else None
             end = list(line.cells)[-1] if line.unterminated else None  # the cell to which a logger may add digits
             clock = next((kind for kind in ("step", "epoch") if keys.get(kind, "") == end), "")
             if not (rows and row.get(clock, 0) < rows[-1].get(clock, 0)):
                 rows.append(row | {"unterminated": True} if clock or end == column else row)
     return rows
-
-
-def normal(name: str) -> str:
-    """A column's name without the differences of case and spacing."""
-    return re.sub(r"\s+", "_", name.strip().lower())
 
 
 def _keys(names: list[str]) -> dict[str, str]:
@@ -162,10 +141,6 @@ def _has_content(line: str) -> bool:
     return bool(text := line.lstrip()) and not text.startswith(_COMMENT)
 
 
-def _is_terminated(line: str) -> bool:
-    return line.endswith(("\n", "\r"))
-
-
 def _json_lines(entry: Entry, lines: list[str], names: dict[str, Any]) -> Iterator[_Line]:
     """An object that closes is whole, with or without a newline. `names` gathers their keys."""
     for number, line in enumerate(lines, 1):
@@ -176,7 +151,7 @@ def _json_lines(entry: Entry, lines: list[str], names: dict[str, Any]) -> Iterat
         except limits.Exceeded as error:
             raise BadFile(f"{entry}:{number}", error, "shorten it") from error
         except (ValueError, AttributeError, RecursionError) as error:
-            if _is_terminated(line) or line.count("{") <= line.count("}"):  # else the logger is still writing it
+            if line.endswith(_NEWLINE) or line.count("{") <= line.count("}"):  # else the logger is still writing it
                 raise BadFile(f"{entry}:{number}", "not a JSON object", "each line must hold one") from error
 
 
@@ -198,12 +173,10 @@ class _Header(NamedTuple):
 
 def _csv_header(lines: list[str]) -> _Header | None:
     """The first line that, split at some separator, names a key column."""
-    for number, line in enumerate(lines[:50], 1):
-        for separator in ",;\t|":
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-            names = [cell for cell in cells if cell]
-            if len(names) > 1 and _KEY_NAMES.intersection(map(normal, names)):
-                return _Header(number, separator, names, cells)
+    for (number, line), separator in product(enumerate(lines[:50], 1), ",;\t|"):
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+        if len(names := [cell for cell in cells if cell]) > 1 and _KEY_NAMES.intersection(map(normal, names)):
+            return _Header(number, separator, names, cells)
     return None
 
 
@@ -217,15 +190,14 @@ def _csv_lines(entry: Entry, lines: list[str], header: _Header) -> Iterator[_Lin
         cells = [cell.strip() for cell in cells]
         if not any(cells) or cells == header.cells or (cells[0].startswith(_COMMENT) and len(cells) != width):
             continue
-        unterminated = not _is_terminated(lines[number - 1])
+        unterminated = not lines[number - 1].endswith(_NEWLINE)
         if unterminated and (len(cells) < fewest or end > len(lines)):
             return
         if end > len(lines):
             raise BadFile(f"{entry}:{number}", "a quote opens here and never closes", "close it or remove it")
         if any(cells[width:]):
-            raise BadFile(
-                f"{entry}:{number}", "more cells than the header has", f"quote a value that holds '{header.separator}'"
-            )
+            remedy = f"quote a value that holds '{header.separator}'"
+            raise BadFile(f"{entry}:{number}", "more cells than the header has", remedy)
         if len(cells) > 1:
             fewest = min(fewest, len(cells))  # people leave out the empty cells at the end of a row
         yield _Line(number, dict(zip(header.cells, cells, strict=False)), unterminated)
@@ -256,12 +228,10 @@ def _identity(line: _Line, keys: dict[str, str], place: str) -> dict[str, Any]:
 
 def _count(text: str, place: str) -> float | None:
     """A step or an epoch."""
-    if grouped := _GROUPED.fullmatch(text):
-        if grouped[1] == "." and not grouped[2]:
-            if text.endswith(".000"):
-                raise BadFile(place, f"in '{text}' the point may mark decimals or thousands", "write a plain number")
-        else:
-            text = text.replace(grouped[1], "")
+    if (grouped := _GROUPED.fullmatch(text)) and (grouped[1] != "." or grouped[2]):
+        text = text.replace(grouped[1], "")
+    elif grouped and text.endswith(".000"):
+        raise BadFile(place, f"in '{text}' the point may mark decimals or thousands", "write a plain number")
     try:
         count = float(text.replace(",", "."))
     except ValueError:

@@ -43,9 +43,8 @@ def read(entry: Entry) -> dict[str, list[list[Any]]]:
             for tag, value in scalars:
                 series.setdefault(tag, []).append([step, value, time])
             if (count := count + len(scalars)) > limits.SCALARS:
-                raise BadFile(
-                    entry, f"past the limit of {limits.SCALARS:,} scalars", "give the scores in a CSV under 'metrics'"
-                )
+                remedy = "give the scores in a CSV under 'metrics'"
+                raise BadFile(entry, f"past the limit of {limits.SCALARS:,} scalars", remedy)
     return series
 
 

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from ckptbuild.runs.trainers import (
     accelerate,
-    diffusers,
     huggingface,
     keras,
     lightning,
@@ -13,7 +12,7 @@ from ckptbuild.runs.trainers import (
     tensorflow,
     ultralytics,
 )
-from ckptbuild.runs.trainers.base import Facts, Trainer
+from ckptbuild.runs.trainers.base import Facts, Opened, Trainer
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ TRAINERS = (
     lightning.Lightning(),
     ultralytics.Ultralytics(),
     huggingface.HuggingFace(),
-    diffusers.Diffusers(),
+    accelerate.Diffusers(),
     accelerate.Accelerate(),
     speechbrain.SpeechBrain(),
     orbax.Orbax(),
@@ -32,30 +31,21 @@ TRAINERS = (
     keras.Keras(),
     Trainer(),
 )
-_BY_NAME = {trainer.name: trainer for trainer in TRAINERS}
-
-
-def named(name: str) -> Trainer:
-    return _BY_NAME[name]
+BY_NAME = {trainer.name: trainer for trainer in TRAINERS}
 
 
 def describe(checkpoint: "Checkpoint", entry: Entry) -> Facts:
-    from ckptbuild.runs import stored
+    from ckptbuild.runs import likeness
 
-    trainer = next(trainer for trainer in TRAINERS if trainer.recognise(checkpoint, entry))
-    return trainer.describe(checkpoint, entry)._replace(
+    trainer = next(trainer for trainer in TRAINERS if trainer.recognise(Opened(checkpoint, entry)))
+    return trainer.describe(Opened(checkpoint, entry))._replace(
         format=checkpoint.format,
         suffix=checkpoint.suffix,
         weights=any(item.tensor.dtype.kind not in ("int", "bool") for item in checkpoint.weights().values()),
-        models=list(checkpoint.once(stored.models)),
+        models=list(checkpoint.once(likeness.models)),
         trainer=trainer.name,
     )
 
 
 def is_save_folder(folder: Entry) -> bool:
     return any(trainer.is_save_folder(folder.afresh()) for trainer in TRAINERS)
-
-
-def check_finished(entry: Entry) -> None:
-    for trainer in TRAINERS:
-        trainer.check_finished(entry)

@@ -1,31 +1,31 @@
 """What a trainer's module says about its runs. As it stands, this class is the rule for a trainer that is not known."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptbuild.runs.member import LeftOut, Member
+from ckptbuild.runs.stored import lookup, numbers, whole
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
-    from ckptbuild.runs.member import LeftOut, Member
     from ckptbuild.runs.scores.logs import Log
     from ckptbuild.tensors.checkpoint import Checkpoint
 
 _STEPS = (
     *("global_step", "global_steps", "step", "steps", "iteration", "iterations", "iter", "iter_num", "num_updates"),
     *("batch_idx_train", "optimizer_history.-1.num_updates", "meta.iter", "state.timestamp.Timestamp.batch"),
-    *(
-        "optimizer/iterations",
-        "optimizer/_iterations",
-        "optimizer/iter",
-        "ss_steps",
-        "num_timesteps",
-        "train_state.step",
-    ),
+    *("optimizer/iterations", "optimizer/_iterations", "optimizer/iter", "ss_steps", "num_timesteps"),
+    "train_state.step",
 )
 _EPOCHS = ("epoch", "cur_epoch", "current_epoch", "extra_state.train_iterator.epoch", "meta.epoch")
 _MOST_METRICS = 200
+
+
+class Opened(NamedTuple):
+    checkpoint: "Checkpoint"
+    entry: Entry
 
 
 class Facts(NamedTuple):
@@ -51,37 +51,24 @@ class Trainer:
     evidence = ""  # what shows that it wrote a checkpoint, for the user
     first_epoch: int | None = None  # in its checkpoints
 
-    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
+    def recognise(self, saved: Opened) -> bool:
         return True
 
     def is_save_folder(self, folder: Entry) -> bool:
         """Whether all that is in a folder is one checkpoint, whatever its name."""
         return False
 
-    def check_finished(self, entry: Entry) -> None:
-        """Raise `Unfinished` for a save of its own that is still in progress."""
-
-    def values(self, checkpoint: "Checkpoint", entry: Entry) -> Mapping[Any, Any]:
+    def values(self, saved: Opened) -> Mapping[Any, Any]:
         """Where its step and scores are stored."""
-        return checkpoint.values
+        return saved.checkpoint.values
 
-    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
-        from ckptbuild.runs.stored import lookup, numbers, whole
+    def describe(self, saved: Opened) -> Facts:
+        values = self.values(saved)
+        (step_key, step), (epoch_key, epoch) = _count(values, _STEPS), _count(values, _EPOCHS)
+        keys = {field: key for field, key in (("step", step_key), ("epoch", epoch_key)) if key}
+        return Facts(step=step, epoch=epoch, keys=keys, metrics=finite(dict(islice(numbers(values), _MOST_METRICS))))
 
-        values = self.values(checkpoint, entry)
-        found: dict[str, tuple[str, int]] = {}
-        for field, paths in (("step", _STEPS), ("epoch", _EPOCHS)):
-            for path in paths:
-                if (number := whole(lookup(values, path))) is not None and number >= 0:
-                    found.setdefault(field, (path, number))
-        return Facts(
-            step=found["step"][1] if "step" in found else None,
-            epoch=found["epoch"][1] if "epoch" in found else None,
-            keys={field: path for field, (path, _) in found.items()},
-            metrics=finite(dict(islice(numbers(values), _MOST_METRICS))),
-        )
-
-    def live(self, runs: "list[list[Member]]", left_out: "list[LeftOut]") -> "list[list[Member]]":
+    def live(self, runs: list[list[Member]], left_out: list[LeftOut]) -> list[list[Member]]:
         """The runs with each resumed one joined, and what it abandoned left out."""
         return runs
 
@@ -93,17 +80,21 @@ class Trainer:
         """What a user would call a metric that it stores or logs under this name."""
         return name
 
-    def logs(self, member: "Member") -> Sequence[Entry] | None:
+    def logs(self, member: Member) -> Sequence[Entry] | None:
         """The files or folders in which it logs, or None to look for TensorBoard's beside the run."""
         return None
 
-    def logged(self, member: "Member", metric: str) -> Iterator[tuple[int, float]]:
+    def logged(self, member: Member, metric: str) -> Sequence[tuple[int, float]]:
         """The steps and scores of the run so far, where a checkpoint has them."""
-        yield from ()
+        return ()
 
-    def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
         """The column of a log that has its clock, and the checkpoint's value in it. None if it cannot tell."""
         return None
+
+
+def _count(values: Mapping[Any, Any], keys: Sequence[str]) -> tuple[str, int | None]:
+    return next(((key, n) for key in keys if (n := whole(lookup(values, key))) is not None and n >= 0), ("", None))
 
 
 def finite(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -3,18 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild.errors import BadFile, Unfinished
-from ckptbuild.runs.trainers.base import Facts, Trainer, finite
+from ckptbuild.runs.member import LeftOut, Member, paths
+from ckptbuild.runs.stored import numbers, whole
+from ckptbuild.runs.trainers.base import Facts, Opened, Trainer, finite
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
-    from ckptbuild.runs.member import LeftOut, Member
     from ckptbuild.runs.scores.logs import Log
-    from ckptbuild.tensors.checkpoint import Checkpoint
 
 _STATE = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-\d+")
@@ -33,8 +33,6 @@ def _state(entry: Entry) -> dict[str, Any]:
 
 
 def _history(state: Mapping[str, Any]) -> dict[tuple[int, str], float]:
-    from ckptbuild.runs.stored import numbers, whole
-
     rows = state.get("log_history")
     return {
         (step, name): score
@@ -45,59 +43,51 @@ def _history(state: Mapping[str, Any]) -> dict[tuple[int, str], float]:
     }
 
 
+def check_finished(entry: Entry) -> None:
+    """It writes its state last. But other programs name folders the same way, and never write a state."""
+    folder = _folder(entry)
+    if not _FOLDER.fullmatch(folder.name) or not folder.is_folder() or (folder / _STATE).exists():
+        return
+    peers = [folder.parent / name for name in folder.parent.names() if _FOLDER.fullmatch(name)]
+    if "training_args.bin" in folder.names() or any((peer / _STATE).exists() for peer in peers):
+        raise Unfinished(entry, f"it has no {_STATE} yet", "wait until the Trainer has finished saving it")
+
+
 class HuggingFace(Trainer):
     name, evidence = "Hugging Face Trainer", _STATE
 
-    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
-        return self.is_save_folder(_folder(entry))
+    def recognise(self, saved: Opened) -> bool:
+        return self.is_save_folder(_folder(saved.entry))
 
     def is_save_folder(self, folder: Entry) -> bool:
         return folder.is_folder() and (folder / _STATE).exists()
 
-    def check_finished(self, entry: Entry) -> None:
-        """Other programs name folders the same way, and never write a state."""
-        folder = _folder(entry)
-        if not _FOLDER.fullmatch(folder.name) or not folder.is_folder() or (folder / _STATE).exists():
-            return
-        peers = [folder.parent / name for name in folder.parent.names() if _FOLDER.fullmatch(name)]
-        if "training_args.bin" in folder.names() or any((peer / _STATE).exists() for peer in peers):
-            raise Unfinished(entry, f"it has no {_STATE} yet", "wait until the Trainer has finished saving it")
+    def values(self, saved: Opened) -> Mapping[Any, Any]:
+        return _state(saved.entry)
 
-    def values(self, checkpoint: "Checkpoint", entry: Entry) -> Mapping[Any, Any]:
-        return _state(entry)
-
-    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
+    def describe(self, saved: Opened) -> Facts:
         """The state's other numbers, such as `best_metric`, are about the run."""
-        facts, history = super().describe(checkpoint, entry), _history(_state(entry))
+        facts, history = super().describe(saved), _history(_state(saved.entry))
         metrics = finite({name: score for (step, name), score in history.items() if step == facts.step})
         return facts._replace(metrics=metrics, more={"names": sorted({name for _, name in history})})
 
-    def live(self, runs: "list[list[Member]]", left_out: "list[LeftOut]") -> "list[list[Member]]":
+    def live(self, runs: list[list[Member]], left_out: list[LeftOut]) -> list[list[Member]]:
         """A resumed Trainer saves over its old folders. A later one whose log contradicts them is of the old branch."""
-        from ckptbuild.runs.member import LeftOut
-        from ckptbuild.runs.source import Ambiguous
+        return [self._latest_branch(run, left_out) for run in runs]
 
-        result = []
-        for run in runs:
-            own = [m for m in run if not m.aside and self.is_save_folder(_folder(m.entry.afresh()))]
-            for first, second in pairwise(own):
-                if not (relation := _relation(first, second)):
-                    continue
-                kept, old = run[: run.index(second)], run[run.index(second) :]
-                if relation == "overwritten":
-                    reason = f"which was abandoned when the run went back and saved {_folder(first.entry).name} again"
-                    left_out += (LeftOut(member.save, "abandoned", reason) for member in old)
-                    run = kept
-                else:
-                    paths = [{"path": [member.entry.label for member in part]} for part in (kept, old)]
-                    fact = (
-                        f"the logs in {first.entry} and {second.entry} contradict each other, so they are of two runs"
-                    )
-                    doubt = Ambiguous(fact, "list one", first.source, first.run.path, paths)
-                    run = [member._replace(doubt=doubt, tie=doubt) for member in run]
-                break
-            result.append(run)
-        return result
+    def _latest_branch(self, run: list[Member], left_out: list[LeftOut]) -> list[Member]:
+        for first, second in pairwise(m for m in run if not m.aside and self.is_save_folder(_folder(m.entry.afresh()))):
+            if not (relation := _relation(first, second)):
+                continue
+            kept, old = run[: run.index(second)], run[run.index(second) :]
+            if relation == "overwritten":
+                reason = f"which was abandoned when the run went back and saved {_folder(first.entry).name} again"
+                left_out += (LeftOut(member.save, "abandoned", reason) for member in old)
+                return kept
+            fact = f"the logs in {first.entry} and {second.entry} contradict each other, so they are of two runs"
+            doubt = first.run.doubt(fact, "list one", paths(kept, old))
+            return [member._replace(doubt=doubt, tie=doubt) for member in run]
+        return run
 
     def spellings(self, metric: str) -> Sequence[str]:
         """As in `metric_for_best_model`, `loss` is `eval_loss`. `train/loss` asks for the training loss."""
@@ -112,18 +102,18 @@ class HuggingFace(Trainer):
             return f"{found[1]}_{found[2]}"
         return f"train/{re.sub(r'^(.*/)?train/(train_)?', '', name)}"
 
-    def logged(self, member: "Member", metric: str) -> Iterator[tuple[int, float]]:
+    def logged(self, member: Member, metric: str) -> Sequence[tuple[int, float]]:
         def read(entry: Entry) -> list[tuple[int, float]]:
             return [(step, score) for (step, name), score in _history(_state(entry)).items() if name == metric]
 
-        return iter(member.save.memo.recall(f"history {metric}", member.entry.afresh(), read))
+        return member.save.memo.recall(f"history {metric}", member.entry.afresh(), read)
 
-    def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
         step = member.save.stored().step
         return ("step", step) if step is not None and "step" in log.clocks else None
 
 
-def _relation(first: "Member", second: "Member") -> str:
+def _relation(first: Member, second: Member) -> str:
     """'' if the second may follow from the first, 'overwritten' if its run saved where the first is, or 'apart'."""
 
     def compare(entry: Entry) -> list[str]:

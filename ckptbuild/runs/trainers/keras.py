@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ckptbuild import formats
-from ckptbuild.runs.trainers.base import Trainer
-from ckptbuild.storage.entries import Entry
+from ckptbuild.runs.member import Member
+from ckptbuild.runs.trainers.base import Opened, Trainer
 
 if TYPE_CHECKING:
-    from ckptbuild.runs.member import Member
     from ckptbuild.runs.scores.logs import Log
-    from ckptbuild.tensors.checkpoint import Checkpoint
 
 
 def _is_csv_logger(columns: Sequence[str]) -> bool:
@@ -24,9 +22,9 @@ def _is_csv_logger(columns: Sequence[str]) -> bool:
 class Keras(Trainer):
     name, evidence, first_epoch = "Keras", "its own file formats", 1
 
-    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
-        form = formats.named(checkpoint.format)
-        layers = (key.startswith(("layer_with_weights-", "_operations/")) for key in checkpoint.items)
+    def recognise(self, saved: Opened) -> bool:
+        form = formats.named(saved.checkpoint.format)
+        layers = (key.startswith(("layer_with_weights-", "_operations/")) for key in saved.checkpoint.items)
         return form.trainer == self.name or (form.object_graph and any(layers))
 
     def spellings(self, metric: str) -> Sequence[str]:
@@ -36,13 +34,11 @@ class Keras(Trainer):
     def typed(self, name: str) -> str:
         return re.sub(r"^train/epoch_", "", re.sub(r"^validation/epoch_", "val_", name))
 
-    def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
-        epoch = member.number if member.epoch is None else member.epoch
-        if member.run.clock == "told" and member.epoch is None:
-            epoch = member.step
+    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
+        epoch = member.step if member.run.clock == "told" and member.epoch is None else member.number
         if not epoch:
             return None
         if not log.columns:  # TensorBoard's
             return ("step", epoch - 1) if log.name.startswith("epoch_") else None
         # A table of the user's own may have the logger's columns too, but then it starts at 1.
-        return ("epoch", epoch - 1) if _is_csv_logger(log.columns) and log.ends("epoch")[0] != 1 else None
+        return ("epoch", epoch - 1) if _is_csv_logger(log.columns) and log.ends["epoch"][0] != 1 else None

@@ -10,14 +10,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ckptbuild.errors import Error
-from ckptbuild.runs.trainers.base import Facts, Trainer, finite
+from ckptbuild.runs.member import LeftOut, Member, paths
+from ckptbuild.runs.stored import lookup, number, numbers, whole
+from ckptbuild.runs.trainers.base import Facts, Opened, Trainer, finite
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
-    from ckptbuild.runs.member import LeftOut, Member
     from ckptbuild.runs.scores.logs import Log
-    from ckptbuild.tensors.checkpoint import Checkpoint
 
 _TAKEN = re.compile(r"-v(\d+)\.ckpt$")  # on a name that an earlier save had
 _TIMED = re.compile(r"'every_n_train_steps': [1-9]|'train_time_interval': d")  # it saves before a step's validation
@@ -26,17 +26,15 @@ _TIMED = re.compile(r"'every_n_train_steps': [1-9]|'train_time_interval': d")  #
 class Lightning(Trainer):
     name, evidence, first_epoch = "Lightning", "a stored pytorch-lightning_version", 0
 
-    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
-        return "pytorch-lightning_version" in checkpoint.values
+    def recognise(self, saved: Opened) -> bool:
+        return "pytorch-lightning_version" in saved.checkpoint.values
 
-    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
-        from ckptbuild.runs.stored import lookup, number, numbers, whole
-
-        facts, values = super().describe(checkpoint, entry), checkpoint.values
+    def describe(self, saved: Opened) -> Facts:
+        facts, values = super().describe(saved), saved.checkpoint.values
         metrics, savers, branch = {}, [], set[str]()
         for key, monitor, kept in _monitored(values):  # `current_score` can be another checkpoint's
             for name, score in kept.items():
-                if entry.path.replace("\\", "/").endswith(name) and (found := number(score)) is not None:
+                if saved.entry.path.replace("\\", "/").endswith(name) and (found := number(score)) is not None:
                     metrics[monitor], branch = found, branch | kept.keys()
                     savers.append(key)
         callbacks = values.get("callbacks")
@@ -52,21 +50,21 @@ class Lightning(Trainer):
         more = {"logged_at": logged_at, "settings": settings, "branch": sorted(branch)}
         return facts._replace(metrics=own | finite(metrics), lagging=lagging, more=more)
 
-    def logs(self, member: "Member") -> Sequence[Entry] | None:
+    def logs(self, member: Member) -> Sequence[Entry] | None:
         """With a fixed `dirpath`, each version beside it may be the run's."""
         if (folder := _version(member)) is None:
             return None
         versions = [folder / "lightning_logs" / name for name in (folder / "lightning_logs").names()]
         return [*(place / "metrics.csv" for place in (folder, *versions)), folder]
 
-    def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
         """A table of the user's own has no `epoch` beside its `step`, or has the checkpoints' steps."""
         step = member.save.stored().more.get("logged_at")
         own = not log.columns or (log.clocks == {"step", "epoch"} and os.path.basename(log.label) == "metrics.csv")
         fits = log.clocks == {"step", "epoch"} and step in log.at("step") and member.step not in log.at("step")
         return ("step", step) if step is not None and (own or fits) else None
 
-    def live(self, runs: "list[list[Member]]", left_out: "list[LeftOut]") -> "list[list[Member]]":
+    def live(self, runs: list[list[Member]], left_out: list[LeftOut]) -> list[list[Member]]:
         result: list[list[Member]] = []
         for run in sorted(runs, key=lambda run: _version_number(run[-1])):
             run = _latest_branch(run, left_out) if run[-1].save.trainer is self else run
@@ -82,21 +80,15 @@ def _monitored(values: Mapping[Any, Any]) -> Iterator[tuple[str, str, dict[str, 
     """Each ModelCheckpoint's settings, its metric, and the scores of the files it keeps, by their paths' ends."""
     callbacks = values.get("callbacks")
     for key, state in callbacks.items() if isinstance(callbacks, dict) else ():
-        if (
-            isinstance(state, dict)
-            and isinstance(state.get("monitor"), str)
-            and isinstance(state.get("best_k_models"), dict)
-        ):
-            folder = str(state.get("dirpath")).replace("\\", "/")
-            kept = {str(path).replace("\\", "/"): score for path, score in state["best_k_models"].items()}
-            ends = {
-                path: path.removeprefix(folder) if path.startswith(folder) else f"/{os.path.basename(path)}"
-                for path in kept
-            }
-            yield str(key), state["monitor"], {ends[path]: score for path, score in kept.items()}
+        monitor, best = lookup(state, "monitor"), lookup(state, "best_k_models")
+        if isinstance(monitor, str) and isinstance(best, dict):
+            folder, kept = str(state.get("dirpath")).replace("\\", "/"), {}
+            for path, score in ((str(path).replace("\\", "/"), score) for path, score in best.items()):
+                kept[path.removeprefix(folder) if path.startswith(folder) else f"/{os.path.basename(path)}"] = score
+            yield str(key), monitor, kept
 
 
-def _version(member: "Member") -> Entry | None:
+def _version(member: Member) -> Entry | None:
     """The folder of its log. A `/` in a metric's name makes folders inside `checkpoints`."""
     folder = member.entry.afresh()
     for _ in range(3):
@@ -105,35 +97,32 @@ def _version(member: "Member") -> Entry | None:
     return None
 
 
-def _version_number(member: "Member") -> int:
+def _version_number(member: Member) -> int:
     found = re.search(r"version_(\d+)[/\\]checkpoints", member.entry.path)
     return int(found[1]) if found else -1
 
 
-def _logged_steps(member: "Member") -> list[int]:
-    from ckptbuild.runs.scores import logs
+def _logged_steps(member: Member) -> list[int]:
+    from ckptbuild.runs.scores.logs import Logs
 
     with suppress(Error):
-        for log in logs.Logs(member.save.memo, Lightning().logs(member) or []).named("epoch"):
+        for log in Logs(member.save.memo, Lightning().logs(member) or []).named("epoch"):
             return sorted(int(step) for step in log.at("step"))
     return []
 
 
-def _fork(old: "list[Member]", new: "list[Member]") -> int | None:
+def _fork(old: list[Member], new: list[Member]) -> int | None:
     """The first step that a version logged, if it went on from another: same settings, and a log that starts late."""
     parent, child = old[-1], new[-1]
-    if not 0 <= _version_number(parent) < _version_number(child):
-        return None
-    if parent.save.stored().more.get("settings") != child.save.stored().more.get("settings"):
+    ours, theirs = (member.save.stored().more.get("settings") for member in (parent, child))
+    if not 0 <= _version_number(parent) < _version_number(child) or ours != theirs:
         return None
     before, after = _logged_steps(next(member for member in old if not member.aside)), _logged_steps(child)
     late = before and after and after[0] > before[0] and (after[0] in before or after[0] > before[-1])
     return after[0] if late else None
 
 
-def _resumed(old: "list[Member]", new: "list[Member]", fork: int, left_out: "list[LeftOut]") -> "list[Member]":
-    from ckptbuild.runs.member import LeftOut
-
+def _resumed(old: list[Member], new: list[Member], fork: int, left_out: list[LeftOut]) -> list[Member]:
     first = min([fork, *(m.save.stored().more.get("logged_at") or fork for m in new)])
     live = [m for m in old if not m.aside and (m.save.stored().more.get("logged_at") or 0) < first]
     reason = f"which was abandoned for the resumed run in version_{_version_number(new[-1])}"
@@ -143,18 +132,13 @@ def _resumed(old: "list[Member]", new: "list[Member]", fork: int, left_out: "lis
     return [member._replace(run=run) for member in sorted([*live, *new], key=lambda member: not member.aside)]
 
 
-def _latest_branch(run: "list[Member]", left_out: "list[LeftOut]") -> "list[Member]":
+def _latest_branch(run: list[Member], left_out: list[LeftOut]) -> list[Member]:
     """In one folder, a save whose name was taken is the later. Each save after it lists it among those it keeps."""
-    from ckptbuild.runs.member import LeftOut
-    from ckptbuild.runs.source import Ambiguous
-
     placed = [member for member in run if not member.aside]
-    turns = {
-        m.save: int(found[1]) if (found := _TAKEN.search(m.entry.name)) and "last" not in m.entry.name else 0
-        for m in placed
-    }
-    again = [member for member in placed if turns[member.save] == max(turns.values()) > 0]
-    if not again or not all(member.tie for member in again[:1]):
+    taken = ((m.save, _TAKEN.search(m.entry.name)) for m in placed if "last" not in m.entry.name)
+    turns = {save: int(found[1]) for save, found in taken if found}
+    again = [member for member in placed if member.save in turns and turns[member.save] == max(turns.values()) > 0]
+    if not again or not again[0].tie:
         return run
     start, end = again[0].step or 0, again[-1].step or 0
     old = [m for m in placed if m not in again and start <= (m.step or 0) <= end and m.tie]
@@ -169,8 +153,6 @@ def _latest_branch(run: "list[Member]", left_out: "list[LeftOut]") -> "list[Memb
     live, doubt = [member for member in run if member not in old], None
     if unsure:
         fact = f"{unsure[0].entry} may be from before or after the run went back and saved {again[0].entry}"
-        lists = [[m.entry.label for m in live if not m.aside and (both or m not in unsure)] for both in (True, False)]
-        doubt = Ambiguous(
-            fact, "list the checkpoints", run[0].source, run[0].run.path, [{"path": paths} for paths in lists]
-        )
+        lists = ([m for m in live if not m.aside and (both or m not in unsure)] for both in (True, False))
+        doubt = run[0].run.doubt(fact, "list the checkpoints", paths(*lists))
     return [member._replace(tie=None, doubt=doubt) for member in live]

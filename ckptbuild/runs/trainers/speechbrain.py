@@ -1,14 +1,11 @@
 """SpeechBrain's Checkpointer: `CKPT+<local time>/`, with a file for each object and the scores in `CKPT.yaml`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptbuild.errors import Unfinished
-from ckptbuild.runs.trainers.base import Facts, Trainer, beside
+from ckptbuild.runs.trainers.base import Facts, Opened, Trainer, beside
 from ckptbuild.storage.entries import Entry
-
-if TYPE_CHECKING:
-    from ckptbuild.tensors.checkpoint import Checkpoint
 
 _META = "CKPT.yaml"
 
@@ -27,21 +24,20 @@ def _mapping(file: Entry | None) -> dict[Any, Any]:
 class SpeechBrain(Trainer):
     name, evidence = "SpeechBrain", _META
 
-    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
-        return beside(entry, _META) is not None
+    def recognise(self, saved: Opened) -> bool:
+        return beside(saved.entry, _META) is not None
 
     def is_save_folder(self, folder: Entry) -> bool:
         return folder.name.startswith("CKPT+")
 
-    def values(self, checkpoint: "Checkpoint", entry: Entry) -> Mapping[Any, Any]:
+    def values(self, saved: Opened) -> Mapping[Any, Any]:
         """The Brain's own `step` starts again with each epoch."""
-        brain = _mapping(beside(entry, "brain.ckpt"))
-        return _mapping(beside(entry, _META)) | {"global_step": brain.get("optimizer_step")}
+        brain = _mapping(beside(saved.entry, "brain.ckpt"))
+        return _mapping(beside(saved.entry, _META)) | {"global_step": brain.get("optimizer_step")}
 
-    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
-        facts = super().describe(checkpoint, entry)
+    def describe(self, saved: Opened) -> Facts:
+        facts = super().describe(saved)
         time = facts.metrics.get("unixtime")
         metrics = {name: score for name, score in facts.metrics.items() if name not in ("unixtime", "global_step")}
-        return facts._replace(
-            counter=None if time is None else round(time * 1e6), metrics=metrics, names_tell_time=time is None
-        )
+        counter = None if time is None else round(time * 1e6)
+        return facts._replace(counter=counter, metrics=metrics, names_tell_time=time is None)

@@ -1,23 +1,16 @@
 """TensorFlow's CheckpointManager. Unless it was given a `checkpoint_number`, the N of `ckpt-N` counts saves."""
 
-from typing import TYPE_CHECKING
-
-from ckptbuild.runs.trainers.base import Facts, Trainer
-from ckptbuild.storage.entries import Entry
-
-if TYPE_CHECKING:
-    from ckptbuild.tensors.checkpoint import Checkpoint
+from ckptbuild.runs.stored import whole
+from ckptbuild.runs.trainers.base import Facts, Opened, Trainer
 
 
 class Manager(Trainer):
     name, evidence = "TensorFlow CheckpointManager", "a stored save_counter"
 
-    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
-        return "save_counter" in checkpoint.values
+    def recognise(self, saved: Opened) -> bool:
+        return "save_counter" in saved.checkpoint.values
 
-    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
-        from ckptbuild.runs.stored import whole
-
-        counter = whole(checkpoint.values["save_counter"])
-        facts = super().describe(checkpoint, entry)
-        return facts._replace(counter=counter) if entry.name.endswith(f"-{counter}") else facts
+    def describe(self, saved: Opened) -> Facts:
+        counter = whole(saved.checkpoint.values["save_counter"])
+        facts = super().describe(saved)
+        return facts._replace(counter=counter) if saved.entry.name.endswith(f"-{counter}") else facts

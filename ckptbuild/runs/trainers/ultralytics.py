@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ckptbuild.runs.trainers.base import Facts, Trainer, finite
+from ckptbuild.runs.member import Member
+from ckptbuild.runs.stored import numbers
+from ckptbuild.runs.trainers.base import Facts, Opened, Trainer, finite
 from ckptbuild.storage.entries import Entry
 
 if TYPE_CHECKING:
-    from ckptbuild.runs.member import Member
     from ckptbuild.runs.scores.logs import Log
-    from ckptbuild.tensors.checkpoint import Checkpoint
 
 
 def _epoch_of(metrics: Mapping[str, float], results: Any) -> int | None:
@@ -29,24 +29,22 @@ def _epoch_of(metrics: Mapping[str, float], results: Any) -> int | None:
 class Ultralytics(Trainer):
     name, evidence = "ultralytics", "stored train_metrics"
 
-    def recognise(self, checkpoint: "Checkpoint", entry: Entry) -> bool:
-        return {"train_metrics", "ema", "model", "epoch"} <= checkpoint.values.keys()
+    def recognise(self, saved: Opened) -> bool:
+        return {"train_metrics", "ema", "model", "epoch"} <= saved.checkpoint.values.keys()
 
-    def describe(self, checkpoint: "Checkpoint", entry: Entry) -> Facts:
+    def describe(self, saved: Opened) -> Facts:
         """`best_fitness` and the settings are about the run."""
-        from ckptbuild.runs.stored import numbers
-
-        facts, own = super().describe(checkpoint, entry), checkpoint.values["train_metrics"]
+        facts, own = super().describe(saved), saved.checkpoint.values["train_metrics"]
         metrics = finite(dict(numbers(own if isinstance(own, dict) else {})))
-        epoch = _epoch_of(metrics, checkpoint.values.get("train_results")) if facts.epoch is None else facts.epoch
+        epoch = _epoch_of(metrics, saved.checkpoint.values.get("train_results")) if facts.epoch is None else facts.epoch
         return Facts(epoch=epoch, keys=facts.keys, metrics=metrics)
 
     def spellings(self, metric: str) -> Sequence[str]:
         return [metric, metric.removeprefix("train_metrics.")]
 
-    def logs(self, member: "Member") -> Sequence[Entry]:
+    def logs(self, member: Member) -> Sequence[Entry]:
         return [member.entry.afresh().parent.parent / "results.csv"]
 
-    def moment(self, member: "Member", log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
         epoch = member.save.stored().epoch
         return None if epoch is None else ("epoch" if log.columns else "step", epoch + 1)
