@@ -122,12 +122,13 @@ class Choice(NamedTuple):
             if key not in common and not any(key in kind.fields for kind in own) and (owners := self.owners(key)):
                 raise BadOption(key, f"'{key}' is for {self.key} {' or '.join(owners)}, not {value}")
         for kind in own:
-            for key, field in kind.fields.items():  # the schema allows the values of every choice
-                if get_origin(field.type) is Literal and given.get(key) not in (None, *get_args(field.type)):
-                    those = ", ".join(get_args(field.type))
+            for key, field in kind.fields.items():
+                if key not in given:
+                    if field.required:
+                        raise BadOption("", f"{self.key} {value} needs '{key}'")
+                elif get_origin(field.type) is Literal and given[key] not in (None, *get_args(field.type)):
+                    those = ", ".join(get_args(field.type))  # the schema allows the values of every choice
                     raise BadOption(key, f"'{key}' cannot be '{given[key]}' for {value}", f"choose from {those}")
-            for key in (key for key, field in kind.fields.items() if field.required and key not in given):
-                raise BadOption("", f"{self.key} {value} needs '{key}'")
 
 
 def size_in_bytes(size: int | str) -> int:

@@ -87,7 +87,7 @@ class Display(Listener):
 
             markdown.append(summary, outcomes)
         failed = any(outcome.state == "failed" for outcome in outcomes)
-        data = {"targets": [outcome.as_json() for outcome in outcomes]}
+        data = {"targets": [outcome.as_json() for outcome in outcomes if self.args.json]}
         return Reply(data, "" if self.args.quiet else tally(outcomes), int(failed))
 
 

@@ -88,7 +88,7 @@ class Workspace:
 
     def entry(self, recorded: str) -> Entry:
         """What a path in a record stands for now."""
-        return Entry.at(self.root, environment.expand(recorded))
+        return Entry.at(self.root, environment.expand(recorded) if "${" in recorded else recorded)
 
     def masked(self, text: str) -> str:
         return environment.masked(text, self.project.variables)

@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -130,10 +129,10 @@ def _cases(
     # Each target is a copy of the declaration, under a name made of its values.
     size = _TARGET_BYTES + len(str(value | {"matrix": [max(map(_label, axis), key=len, default="") for axis in axes]}))
     variables.spend(size * math.prod(map(len, axes)), place)
-    for values in itertools.product(*axes):
-        # The name is also the default output's, so it may not lead to another folder.
-        label = re.sub(r"[/\\\0]", "_", ",".join(map(_label, values)))
-        yield f"{path[1]}@{label}", dict(zip(matrix, values, strict=True))
+    # The name is also the default output's, so it may not lead to another folder.
+    labels = [[re.sub(r"[/\\\0]", "_", _label(value)) for value in axis] for axis in axes]
+    for label, values in zip(itertools.product(*labels), itertools.product(*axes), strict=True):
+        yield f"{path[1]}@{','.join(label)}", dict(zip(matrix, values, strict=True))
 
 
 def _has_glob(value: Any) -> bool:
@@ -161,11 +160,10 @@ def _fill(
     if not isinstance(value, dict):
         return schema.as_declared(variables.fill(value, path, local), schema.definition(kind))
     options, local = {}, {"step": STEP, **local} if value.get("sliding") and "step" not in variables.declared else local
+    fields, schemas = kinds()[kind].fields, schema.keys(kind)
     for key, inner in value.items():
-        if (field := kinds()[kind].fields.get(key)) and field.script and isinstance(inner, str | int | float):
-            options[key] = variables.script(as_text(inner), (*path, key), local, ChainMap({field.script: None}, names))
+        if (field := fields.get(key)) and field.script and isinstance(inner, str | int | float):
+            options[key] = variables.script(as_text(inner), (*path, key), local, field.script, names)
         elif key != "matrix" or kind == "source":
-            options[key] = schema.as_declared(
-                variables.fill(inner, (*path, key), local), schema.keys(kind).get(key, {})
-            )
+            options[key] = schema.as_declared(variables.fill(inner, (*path, key), local), schemas.get(key, {}))
     return options

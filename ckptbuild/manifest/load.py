@@ -135,7 +135,7 @@ def one_shot(kind: str, paths: Sequence[str], output: str, keys: Mapping[str, An
     if isinstance(base := options.get("base"), str) and base not in ("", "auto") and "/" not in base:
         options["base"] = f"./{base}"  # a single job has no names, so it is a path
     if isinstance(options.get("evaluate"), str):
-        options["evaluate"] = Variables(document, {}).script(options["evaluate"], (), {}, ["checkpoint"])
+        options["evaluate"] = Variables(document, {}).script(options["evaluate"], (), {}, "checkpoint")
     declared = {
         "input": Declared(("sources", "input"), "source", source, source, {}),
         kind: Declared((kind, kind), kind, options, options, {}),

@@ -91,6 +91,8 @@ def whole() -> dict[str, Any]:
 
 def as_declared(value: Any, rule: dict[str, Any]) -> Any:
     """Plain JSON values, in which a number is its own text where only text will do: `from: 2024`."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, dict):
         rest = rule.get("additionalProperties") or {}
         return {key: as_declared(inner, rule.get("properties", {}).get(key, rest)) for key, inner in value.items()}

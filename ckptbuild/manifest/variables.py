@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from ckptbuild import limits
@@ -13,6 +15,19 @@ from ckptbuild.rules.shell import Piece, Reference, Script
 
 # One reference may hold others, as in ${average@${n}}.
 _TOKEN = re.compile(r"\$\$\{|\$\{((?:[^{}]|\$\{[^{}]*\})*)\}|\$\{")
+
+
+@lru_cache(maxsize=256)  # the targets of a matrix have the same texts
+def _parts(text: str) -> list[str | Reference] | None:
+    """None if a reference is not closed."""
+    parts: list[str | Reference] = []
+    end = 0
+    for token in _TOKEN.finditer(text):
+        if token[0] == "${":
+            return None
+        parts += text[end : token.start()], "${" if token[1] is None else Reference(token[1])
+        end = token.end()
+    return [part for part in (*parts, text[end:]) if part != ""]
 
 
 class Variables:
@@ -35,45 +50,38 @@ class Variables:
             return [self.fill(inner, (*path, index), local) for index, inner in enumerate(value)]
         if not isinstance(value, str) or "${" not in value:
             return value
-        parts = [
-            part if isinstance(part, str) else [self._value(part.name, path, local)]
-            for part in self._split(value, path, local)
-        ]
-        if len(parts) == 1 and isinstance(parts[0], list):
-            return parts[0][0]
-        return "".join(part if isinstance(part, str) else self._text(part[0], path) for part in parts)
+        parts = self._split(value, path, local)
+        if len(parts) == 1 and isinstance(parts[0], Reference):
+            return self._value(parts[0].name, path, local)
+        return "".join([p if isinstance(p, str) else self._text(self._value(p.name, path, local), path) for p in parts])
 
-    def script(self, text: str, path: Path, local: Mapping[str, Any], names: Container[str]) -> Script:
-        """A command, in which `names` may be referred to as well."""
+    def script(self, text: str, path: Path, local: Mapping[str, Any], own: str, names: Collection[str] = ()) -> Script:
+        """A command, which may also refer to its `own` path and to `names`."""
         pieces: list[Piece] = []
         for part in self._split(text, path, local):
-            if isinstance(part, str) or (part.name in names and part.name not in local):
+            if isinstance(part, str) or (part.name not in local and (part.name == own or part.name in names)):
                 pieces.append(part)
             else:
-                value = self._value(part.name, path, local, names)
+                value = self._value(part.name, path, local, ([own], names))
                 pieces.append([self._text(word, path) for word in (value if isinstance(value, list) else [value])])
         return Script(pieces)
 
-    def _split(self, text: str, path: Path, local: Mapping[str, Any]) -> Iterator[str | Reference]:
-        end = 0
-        for token in _TOKEN.finditer(text):
-            if token[0] == "${":
-                raise self.document.error(
-                    path, "a '${' has no closing '}'", "write '$${' for the characters themselves"
-                )
-            if token.start() > end:
-                yield text[end : token.start()]
-            yield "${" if token[1] is None else Reference(as_text(self.fill(token[1], path, local)))
-            end = token.end()
-        if end < len(text):
-            yield text[end:]
+    def _split(self, text: str, path: Path, local: Mapping[str, Any]) -> list[str | Reference]:
+        if (parts := _parts(text)) is None:
+            raise self.document.error(path, "a '${' has no closing '}'", "write '$${' for the characters themselves")
+        return [
+            Reference(as_text(self.fill(part.name, path, local)))
+            if type(part) is Reference and "$" in part.name
+            else part
+            for part in parts
+        ]
 
     def _text(self, value: Any, path: Path) -> str:
         if value is None or isinstance(value, dict | list):
             raise self.document.error(path, "a variable that is a list, a mapping or empty cannot be part of a text")
         return as_text(value)
 
-    def _value(self, name: str, path: Path, local: Mapping[str, Any], others: Any = ()) -> Any:
+    def _value(self, name: str, path: Path, local: Mapping[str, Any], others: Iterable[Iterable[str]] = ()) -> Any:
         if name in local:
             self.spend(len(as_text(local[name])), path)
             return local[name]
@@ -83,13 +91,9 @@ class Variables:
             self.environment[name[4:]] = text
             return f"${{{name}}}" if self.masking else text if scalar(text) is None else scalar(text)
         if name not in self.declared:
-            remedy = suggest(name, [*self.declared, *local, *others])
+            remedy = suggest(name, [*self.declared, *local, *chain(*others)])
             remedy += f" (write $${{{name}}} to leave it to the shell)" if others else ""
-            raise self.document.error(
-                path,
-                f"unknown variable '{name}'",
-                remedy,
-            )
+            raise self.document.error(path, f"unknown variable '{name}'", remedy)
         if name not in self._values:
             self._resolve(name)
         value, size, environment = self._values[name]

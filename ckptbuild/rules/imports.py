@@ -52,8 +52,8 @@ def of_source(root: str, start: str | Parsed, folders: Sequence[str], memo: Memo
         search = _ImportSearch(top, [*folders, root, os.path.join(root, "src")], memo)
         return search.run(start, None) if isinstance(start, str) else search.run(os.path.join(folders[0], "-"), start)
 
-    where = _sha256(os.fsencode("\0".join([str(start), *folders])))
-    return memo.recall(f"imported {where}", Entry(root), compute)
+    where = "\0".join([str(start), *folders])
+    return memo.once(where, lambda: memo.recall(f"imported {_sha256(os.fsencode(where))}", Entry(root), compute))
 
 
 class _ImportSearch:

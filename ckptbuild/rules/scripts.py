@@ -37,16 +37,17 @@ Outline = list[list[str]]
 def named_files(root: str, script: Script, memo: Memo) -> list[str]:
     """Sorted absolute paths."""
 
-    def value(match: re.Match[str]) -> str:
-        piece = script.pieces[int(match[1])]
-        between = " " if re.search(r"\s", match.string) else "\0"  # within a program's text, a list is text too
-        return between.join(piece) if isinstance(piece, list) else _REFERENCE
-
-    def filled(words: list[str]) -> list[str]:
-        return [part for word in words for part in bash.SLOT.sub(value, word).split("\0")]
+    def filled(word: str) -> list[str]:
+        parts = bash.SLOT.split(word)
+        between = " " if word.split() != [word] else "\0"  # within a program's text, a list is text too
+        for place in range(1, len(parts), 2):
+            piece = script.pieces[int(parts[place])]
+            parts[place] = between.join(piece) if isinstance(piece, list) else _REFERENCE
+        return "".join(parts).split("\0")
 
     commands = [
-        [filled(words) if "\0" in "".join(words) else words for words in one] for one in _outlines(script.syntax)
+        [words and [part for word in words for part in (filled(word) if "\0" in word else [word])] for words in command]
+        for command in _outlines(script.syntax)
     ]
     search = _ScriptSearch(root, memo)
     _Shell(search, root, [root]).run(commands)
@@ -79,6 +80,11 @@ def _read(entry: Entry, language: str) -> dict[str, Any]:
     return {"language": language, "commands": commands}
 
 
+@lru_cache(maxsize=256)
+def _joined(folder: str, path: str) -> str:
+    return os.path.normpath(os.path.join(folder, path))
+
+
 def _language(program: str) -> str:
     name = os.path.basename(program)
     return "shell" if bash.SHELL.fullmatch(name) else "python" if bash.is_interpreter(name) and "py" in name else ""
@@ -106,7 +112,7 @@ class _Shell:
     def run(self, commands: list[Outline]) -> None:
         subshells = {"": self.folders}
         for (subshell,), before, arguments, writes, reads, texts in commands:
-            self.folders = subshells[max(filter(subshell.startswith, subshells), key=len)]
+            self.folders = subshells.get(subshell) or subshells[max(filter(subshell.startswith, subshells), key=len)]
             self.assign(before)
             if arguments[:1] == ["for"] and len(arguments) > 3:
                 self.variables[arguments[1]] = [name for word in arguments[3:] for name in self.matches(word)]
@@ -151,7 +157,7 @@ class _Shell:
         _, unknown, rest = word.rpartition(bash.COMPUTED)
         folders = [self.home, *self.folders, self.search.root] if unknown else self.folders
         rest = rest.lstrip("/") if unknown else os.path.expanduser(rest)
-        return [os.path.normpath(os.path.join(folder, rest)) for folder in folders]
+        return [_joined(folder, rest) for folder in folders]
 
     def file(self, word: str) -> str | None:
         for path in self.paths(word):
@@ -161,7 +167,7 @@ class _Shell:
         return None
 
     def write(self, words: list[str], files: list[str], texts: list[str]) -> None:
-        for name in (text for word in words for text in self.expand(word)):
+        for name in [text for word in words for text in self.expand(word)]:
             self.search.written[self.paths(name)[0]] = [path for file in files if (path := self.file(file))], texts
 
     def command(self, words: list[str], reads: list[str], texts: list[str]) -> None:

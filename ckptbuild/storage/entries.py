@@ -130,6 +130,8 @@ class Entry:
     @classmethod
     def at(cls, root: str, path: str) -> "Entry":
         """The entry for a path that the user typed in the project at `root`."""
+        if type(path) is str and _PLAIN.fullmatch(path) and path[0] != "/":
+            return cls(f"{root.rstrip('/')}/{path}", path)
         full = resolve(root, path)
         if isinstance(path, environment.Filled):
             return cls(full, path.typed.removeprefix("./").rstrip("/"))

@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import io
 import json
 import math
 import re
@@ -90,7 +89,8 @@ def _load(entry: Entry, column: str | None = None) -> tuple[list[str], list[_Lin
         raise BadFile(entry, "no such metrics file", "check 'metrics' on the source")
     try:
         # An incremental decoder, because an unfinished line may end inside a character.
-        lines = io.StringIO(codecs.getincrementaldecoder("utf-8-sig")().decode(entry.read()), newline="").readlines()
+        decode = codecs.getincrementaldecoder("utf-8-sig")().decode
+        lines = list(filter(None, map(decode, entry.read().splitlines(keepends=True))))
         starts = [line.lstrip()[0] for line in lines if _has_content(line)]
         if starts[:1] != ["{"] and (header := _csv_header(lines)):
             return _by_split(header.names, _needed(_csv_lines(entry, lines, header), column))
