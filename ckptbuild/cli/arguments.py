@@ -176,19 +176,8 @@ COMMANDS = {
         "completion", "print a shell's completion script", [_SHELL], ["completion bash >> ~/.bash_completion"]
     ),
 }
-_TAKE_VALUES = (
-    "-f",
-    "--file",
-    "-C",
-    "--directory",
-    "--set",
-    "-j",
-    "--jobs",
-    "--device",
-    "--cache",
-    "--scheduler",
-    "--summary",
-)
+_TAKE_VALUES = {"-f", "--file", "-C", "--directory", "--set"}
+_TAKE_VALUES |= {"-j", "--jobs", "--device", "--cache", "--scheduler", "--summary"}
 
 
 def _examples(lines: Sequence[str]) -> str:

@@ -4,9 +4,10 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from ckptbuild import environment
-from ckptbuild.storage.entries import Entry, resolve
+from ckptbuild.storage.entries import Entry, is_url, resolve
 
 _MAGIC = re.compile(r"[*?]|\[.+\]")
 
@@ -77,6 +78,14 @@ def reach(root: str, pattern: str) -> Callable[[str], bool]:
     return lambda path: path.startswith(top) and reaches(names := path[len(top) :].split(os.sep), parts, names[-1])
 
 
+def _likely_folders(entry: Entry) -> list[str]:
+    """A local listing tells which names are plain files, with no call for each."""
+    if not is_url(entry.path) and entry.is_folder():
+        with suppress(FileNotFoundError), os.scandir(entry.path) as listing:
+            return [one.name for one in listing if not one.is_file(follow_symlinks=False)]
+    return entry.names()
+
+
 def _match(entry: Entry, parts: list[str], above: tuple[object, ...] = ()) -> Iterator[Entry]:
     if not parts:
         yield entry
@@ -88,7 +97,7 @@ def _match(entry: Entry, parts: list[str], above: tuple[object, ...] = ()) -> It
         if entry.stamp in above:  # a link back up the tree
             return
         yield from _match(entry, rest or ["*"])
-        for name in entry.names():
+        for name in _likely_folders(entry):
             if not name.startswith(".") and (entry / name).is_folder():
                 yield from _match(entry / name, parts, (*above, entry.stamp))
     elif (entry / part).exists():  # also a real name with brackets, which is meant as typed
