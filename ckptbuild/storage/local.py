@@ -12,6 +12,7 @@ from ckptbuild.storage.base import File, Stamp, StoredFile
 
 # Files past this many are opened for each read, so that any number of inputs fits a small `ulimit -n`.
 _descriptors = threading.Semaphore(96)
+_LONG = 1 << 20  # bytes of a range that is worth reading further ahead for
 
 
 def _stamp(status: os.stat_result) -> Stamp:
@@ -48,6 +49,10 @@ class LocalFile(StoredFile):
             os.close(descriptor)
             raise InputChanged(self.label)
         return descriptor
+
+    def expect(self, offset: int, size: int) -> None:
+        if size > _LONG and self.descriptor is not None:
+            system.read_further_ahead(self.descriptor)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         descriptor = self._open() if self.descriptor is None else self.descriptor

@@ -35,6 +35,11 @@ def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     return len(data)
 
 
+def read_further_ahead(descriptor: int) -> None:
+    with suppress(AttributeError, OSError):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+
 def write_at(descriptor: int, data: memoryview, offset: int) -> int:
     if POSITIONAL:
         return os.pwrite(descriptor, data, offset)
