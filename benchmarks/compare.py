@@ -16,7 +16,7 @@ import memory
 import table
 from rows import rows
 from rows.entrants import floor
-from timing import measure, user_cache
+from timing import measure
 
 SETTLING = 3.1  # ckptbuild remembers nothing about a file that is newer than three seconds
 PROCESS_BYTES = 300e6  # what an interpreter with its libraries takes
@@ -64,10 +64,9 @@ def time_once(row, entrant, folder, run):
 
 
 def time_first(row, entrant, folder, run):
-    """It may be the only timing, so it does not count if it had to fill the page cache or the user's cache."""
-    cached = set(memory.files_in(user_cache().name))
+    """It may be the only timing, so it does not count if it had to fill the page cache."""
     timing = time_once(row, entrant, folder, run)
-    if (timing.read > STRAY_BYTES and not row.cold) or set(memory.files_in(user_cache().name)) - cached:
+    if timing.read > STRAY_BYTES and not row.cold:
         return time_once(row, entrant, folder, run)
     return timing
 

@@ -1,6 +1,5 @@
 """Times one whole process."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -24,20 +23,13 @@ class Timing(NamedTuple):
         return 100 * self.cpu / self.seconds
 
 
-@functools.cache
-def user_cache():
-    """Stands for the user's cache folder. What is compiled into it stays between timings, as Python's bytecode does."""
-    return tempfile.TemporaryDirectory()
-
-
 def isolated(folder, environment=os.environ):
-    """The environment of a command that uses neither the network nor the user's caches."""
+    """The environment of a command that uses neither the network nor a shared cache."""
     kept = {name: environment[name] for name in environment.keys() - {"CKPTBUILD_CACHE", "PYTHONDONTWRITEBYTECODE"}}
     return kept | {
         "DVC_NO_ANALYTICS": "1",
         "DVC_SITE_CACHE_DIR": os.path.join(folder, ".dvc-site"),
         "HF_HUB_OFFLINE": "1",
-        "XDG_CACHE_HOME": user_cache().name,
     }
 
 

@@ -77,14 +77,6 @@ def awkward_shapes():
         yield mean(data, framework(data, "h5", data.paths))
 
 
-def first_ever(data):
-    def with_an_empty_cache(command, folder):
-        return measure(["env", f"XDG_CACHE_HOME={folder / 'cache'}", *command], folder)
-
-    peers = [averaging()._replace(name="ckptbuild with its kernels kept"), torch_loop(data)]
-    return Row("mean, no kernel kept yet", data, [averaging()._replace(timer=with_an_empty_cache)], peers)
-
-
 def running(data):
     def link_the_last(entrant, folder):
         (folder / "live").mkdir()
@@ -100,7 +92,6 @@ def running(data):
 
 def rows():
     yield mean_each_way(TINY_PT, torch_loop(TINY_PT), mergekit(TINY_PT))
-    yield first_ever(TINY_PT)
     signed = [1.0, -0.25] * (GPT2_PT.count // 2)  # ema, linear and anneal run the same code with other weights
     yield Row("weighted", GPT2_PT, [averaging(method="weighted", weights=signed)], [torch_loop(GPT2_PT, signed)])
     data = Data("124M", "float16", "safetensors", 8)

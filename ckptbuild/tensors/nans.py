@@ -4,13 +4,15 @@ from collections.abc import Iterable
 
 from ckptbuild.errors import Error
 from ckptbuild.storage.threads import Scratch
+from ckptbuild.tensors import kernels
 from ckptbuild.tensors.checkpoint import Item, Role
 from ckptbuild.tensors.dtypes import EXPONENT, DType, real
+from ckptbuild.tensors.kernels.value import Value
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
 
 UNINITIALISED = "._float_tensor"  # fairseq's buffers that only mark a device
-_WORTH_NUMPY = 1 << 26  # elements. Fewer are scanned in less time than NumPy takes to start.
+_WORTH_COMPILING = 1 << 26  # elements. Fewer are scanned in less time than LLVM takes to start.
 
 
 def is_checked(item: Item) -> bool:
@@ -28,7 +30,7 @@ class NanCheck:
 
     def __init__(self, label: str, copied: Iterable[Tensor]) -> None:
         self.label = label
-        self.large = sum(tensor.count for tensor in copied) > _WORTH_NUMPY
+        self.large = sum(tensor.count for tensor in copied) > _WORTH_COMPILING
         self.made: dict[Tensor, Tensor] = {}
 
     def of(self, name: str, tensor: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ class NanChecked(Tensor):
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         data, dtype = self.inputs[0].read(start, stop, scratch), real(self.dtype)
-        if (self.large or _has_huge_value(data, dtype)) and _has_nan(data, dtype):
+        if (self.large or _has_huge_value(data, dtype)) and kernels.run((_is_nan, (dtype,), ()), [data], (), ())[0]:
             raise nan_error(self.label, self.name)
         return data
 
@@ -64,10 +66,7 @@ def _has_huge_value(data: memoryview, dtype: DType) -> bool:
     return any(byte in highest or byte | 0x80 in highest for byte in range(EXPONENT[dtype] >> 8 * dtype.size - 8, 0x80))
 
 
-def _has_nan(data: memoryview, dtype: DType) -> bool:
-    import numpy as np
-
-    # As integers, NaNs lie above the infinity of their sign. Maxima need no temporary array, in any float type.
-    infinity, sign = EXPONENT[dtype], 1 << 8 * dtype.size - 1
-    signed, unsigned = (int(np.frombuffer(data, f"<{kind}{dtype.size}").max(initial=0)) for kind in "iu")
-    return signed > infinity or unsigned > sign | infinity
+def _is_nan(elements: list[Value], _: object) -> list[Value]:
+    """The kernel. As integers, NaNs lie above infinity."""
+    dtype = elements[0].dtype
+    return [elements[0].bits() & (1 << 8 * dtype.size - 1) - 1 > EXPONENT[dtype]]

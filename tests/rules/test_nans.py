@@ -50,10 +50,10 @@ def test_a_mask_and_nans_outside_the_weights_pass(project, target):
     assert result.get("model", result)["bad"].tolist() == model["bad"].tolist()
 
 
-@pytest.mark.parametrize("worth_numpy", [0, 1 << 26])
+@pytest.mark.parametrize("worth_compiling", [0, 1 << 26])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
-def test_a_copy_tells_the_nans_of_each_type_from_their_neighbours(project, monkeypatch, dtype, worth_numpy):
-    monkeypatch.setattr(nans, "_WORTH_NUMPY", worth_numpy)
+def test_a_copy_tells_the_nans_of_each_type_from_their_neighbours(project, monkeypatch, dtype, worth_compiling):
+    monkeypatch.setattr(nans, "_WORTH_COMPILING", worth_compiling)
     integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
     for infinity in (math.inf, -math.inf):
         for distance in (-1, 0, 1):
