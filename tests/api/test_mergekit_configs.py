@@ -93,6 +93,12 @@ def test_a_model_plus_an_adapter_is_a_fold(project):
     torch.testing.assert_close(load_file(project / "build/merged/model.safetensors"), mean)
 
 
+def test_a_missing_folder_is_not_taken_for_a_hub_model(project):
+    project.write("lab/notes.txt", "")
+    text = "models: [{model: models/one}, {model: lab/two}]\nmerge_method: linear\nparameters: {weight: 1}"
+    assert list(converted(project, text)["sources"].values()) == ["models/one", "lab/two"]
+
+
 def test_hub_models_and_keys_that_are_left_out(project):
     text = "models: [{model: lab/one@v2}, {model: lab/two}]\nmerge_method: linear\nname: mine\ndtype: half\n"
     manifest = converted(project, text + "parameters: {weight: 1, gamma: 2}")
