@@ -12,7 +12,7 @@ from ckptbuild.errors import Error, listing
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import kernels, nans
 from ckptbuild.tensors.checkpoint import Item
-from ckptbuild.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, real
+from ckptbuild.tensors.dtypes import BFLOAT16, EXPONENT, FLOAT16, FLOAT32, FLOAT64, DType, real
 from ckptbuild.tensors.kernels.value import Call, Value
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
@@ -43,12 +43,39 @@ def weighted_sum(
     return result, special | last.bits().equals(-1 << 8 * last.dtype.size - 1) if subtracts else special
 
 
+def short_mean(elements: list[Value], scalars: list[Value], dtype: DType, divides: bool) -> tuple[Value, Value]:
+    """`weighted_sum` of a few 16-bit floats with weights of 1, divided by their count, in half the time.
+
+    Where their exponents are close, their sum is exact in float32 too. A quotient of float32 values is the same
+    whether or not it passes through float64.
+    """
+    kind, carries = elements[0].dtype, (len(elements) - 1).bit_length()
+    fraction = 7 if kind == BFLOAT16 else 10  # bits
+
+    def quick() -> tuple[Value, Value]:
+        sizes = [x.bits() & 0x7FFF for x in elements]
+        largest, least = reduce(lambda x, y: x.where(x > y, y), sizes), reduce(lambda x, y: x.where(x < y, y), sizes)
+        far_apart = largest - least > 23 - fraction - carries << fraction
+        may_overflow = largest > EXPONENT[kind] - (carries << fraction) - 1
+        total, divisor = reduce(add, (x.to(FLOAT32) for x in elements)), scalars[-1].to(FLOAT32)
+        return (total / divisor if divides else total * divisor).to(dtype), far_apart | may_overflow
+
+    result = elements[0].shortcut(
+        dtype, quick, lambda: weighted_sum(elements, scalars, dtype, False, False, divides)[0]
+    )
+    return result, ~result.is_finite()
+
+
 def _call(dtypes: Sequence[DType], weights: Sequence[float], divisor: float, dtype: DType) -> Call:
     """The cheapest form of the kernel for these numbers."""
     fraction, exponent = math.frexp(divisor)
     divides = fraction != 0.5 or abs(exponent) > 1000
-    constants = real(dtype), min(weights) < 0, any(weight != 1 for weight in weights), divides
-    return (weighted_sum, tuple(map(real, dtypes)), constants), (*weights, divisor if divides else 1 / divisor)
+    weighs, dtypes, dtype = any(weight != 1 for weight in weights), tuple(map(real, dtypes)), real(dtype)
+    scalars = *weights, divisor if divides else 1 / divisor
+    short = set(dtypes) in ({BFLOAT16}, {FLOAT16}) and dtype != FLOAT64 and 1 < len(dtypes) <= _GROUP
+    if short and not weighs and divisor == len(dtypes):
+        return (short_mean, dtypes, (dtype, divides)), scalars
+    return (weighted_sum, dtypes, (dtype, min(weights) < 0, weighs, divides)), scalars
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ckptbuild.tensors import kernels
-from ckptbuild.tensors.dtypes import DTYPES, FLOAT16, FLOAT32, FLOAT64
+from ckptbuild.tensors.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64
 from ckptbuild.tensors.kernels.pytorch import TorchBackend
-from ckptbuild.tensors.sums import weighted_sum
+from ckptbuild.tensors.sums import short_mean, weighted_sum
 
 
 def on_the_cpu(kernel, inputs, scalars, outs, *constants):
@@ -71,6 +71,26 @@ def test_the_weighted_sum_flags_what_is_special(run, dtype, place):
 
     assert [special(value, True) for value in (np.nan, -np.inf, -0.0, 0.0, 2.0)] == [True, True, True, False, False]
     assert not special(-0.0, False)
+
+
+@pytest.mark.parametrize("count", range(2, 9))
+@pytest.mark.parametrize(("kind", "fraction"), [(BFLOAT16, 7), (FLOAT16, 10)])
+def test_the_short_mean_has_the_bits_of_the_weighted_sum(kind, fraction, count):
+    """In each row of 16, exponents lie within a gap near the limit of the shortcut, anywhere in their range."""
+    random, rows, top = np.random.default_rng(count), 30_000, (1 << 15 - fraction) - 1
+    gap, high = random.integers(0, 27 - fraction, (rows, 1)), random.integers(0, top + 1, (rows, 1))
+    exponents = np.maximum(high - gap * (random.random((count, rows, 16)) < 0.3), 0)
+    signs = (random.random(exponents.shape) < random.choice([0, 0.5], (rows, 1))).astype(int)
+    inputs = (signs << 15 | exponents << fraction | random.integers(0, 1 << fraction, exponents.shape)).astype("u2")
+    blocks, divides = [own.ravel().view("u1").data for own in inputs], count not in (2, 4, 8)
+    for dtype in (kind, FLOAT32):
+        quick, full = np.empty((2, rows * 16), f"u{dtype.size}")
+        scalars = [1] * count + [count if divides else 1 / count]
+        kernels.run((short_mean, (kind,) * count, (dtype, divides)), blocks, scalars, [quick.view("u1").data])
+        variant = weighted_sum, (kind,) * count, (dtype, False)
+        kernels.run(variant, blocks, [1] * count + [count], [full.view("u1").data])
+        finite = (exponents < top).all(0).ravel()
+        assert (quick == full)[finite].all()
 
 
 def test_the_cpu_back_end_imports_no_numpy():

@@ -5,7 +5,7 @@ No fast-math flag is set, so LLVM may neither fuse nor reorder the arithmetic.
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import add
 from typing import Any
@@ -81,6 +81,8 @@ class Loop:
         return ir.VectorType(_FLOATS.get(dtype) or ir.IntType(8 * dtype.size), self.lanes)
 
     def compute(self, operation: str, dtype: DType, result: DType, first: Any, *others: Any) -> Any:
+        if operation == "shortcut":
+            return self.shortcut(*first(), *others)
         build, operands = self.build, [first, *(x if isinstance(x, ir.Value) else first.type(x) for x in others)]
         if operation == "convert":
             return self.convert(first, dtype, result)
@@ -94,6 +96,15 @@ class Loop:
         if operation in _COMPARISONS:
             return (build.fcmp_ordered if dtype.floating else build.icmp_signed)(_COMPARISONS[operation], *operands)
         return getattr(build, (_ON_FLOATS if dtype.floating else _ON_INTEGERS).get(operation, operation))(*operands)
+
+    def shortcut(self, quick: Value, doubtful: Value, full: Callable[[], Value]) -> Any:
+        build, before = self.build, self.build.block
+        with build.if_then(self.any(doubtful.data), likely=False):
+            slow, within = full().data, build.block
+        result = build.phi(slow.type)
+        result.add_incoming(quick.data, before)
+        result.add_incoming(slow, within)
+        return result
 
     def convert(self, value: Any, dtype: DType, result: DType) -> Any:
         build, word, single = self.build, self.vector(INT32), self.vector(FLOAT32)

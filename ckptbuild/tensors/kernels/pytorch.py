@@ -73,6 +73,8 @@ class _Batch:
 
     def _compute(self, operation: str, _: DType, result: DType, *operands: Any) -> Any:
         torch, dtype, first = self.torch, getattr(self.torch, result.name), operands[0]
+        if operation == "shortcut":
+            return operands[1]().data
         if operation == "position":
             return self._positions()
         if operation == "convert" and not torch.is_tensor(first) and not result.floating:

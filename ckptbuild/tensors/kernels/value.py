@@ -37,6 +37,12 @@ class Value:
     def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
         return self.apply("where", self.dtype, condition, otherwise)
 
+    def shortcut(
+        self, dtype: DType, quick: Callable[[], tuple["Value", "Value"]], full: Callable[[], "Value"]
+    ) -> "Value":
+        """What `full` gives. `quick` gives a value, and the condition under which that may be something else."""
+        return Value(self.compute, self.compute("shortcut", dtype, dtype, quick, full), dtype)
+
     def position(self) -> "Value":
         """The element's index in its block."""
         return self.apply("position", INT32)
