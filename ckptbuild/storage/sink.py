@@ -5,11 +5,8 @@ as a direct write needs. If too many leaves are unfinished, the file is written 
 """
 
 import os
-import queue
 import threading
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from types import TracebackType
 
 from xxhash import xxh3_128_digest
@@ -17,17 +14,14 @@ from xxhash import xxh3_128_digest
 from ckptbuild import progress
 from ckptbuild.storage import digests, system
 from ckptbuild.storage.digests import LEAF
+from ckptbuild.storage.direct import DirectWriter
 from ckptbuild.storage.entries import Entry
 
 _FLUSH_BYTES = 16 << 20
-_BUFFERS = 40  # for the leaves of all sinks. Only those that are used cost memory.
-_WRITERS = 4
-# Direct writes save the processor's time. Once they have held it up for this many seconds, the disk is the limit.
-_PATIENCE = 0.2
+_BUFFERS = 56  # for the leaves of all sinks. Only those that are used cost memory.
 
 _memory = system.memory(_BUFFERS * LEAF)
 _free = [_memory[start : start + LEAF] for start in reversed(range(0, len(_memory), LEAF))]
-_in_flight = threading.Semaphore(2 * _WRITERS)
 
 
 class _Leaf:
@@ -48,32 +42,28 @@ class Sink:
         self.job, self.lock = progress.current(), threading.Lock()
         self.leaves: dict[tuple[int, int], _Leaf] = {}  # unfinished, by file and offset
         self.hashes: list[dict[int, bytes]] | None = [{} for _ in paths]
-        self.missing, self.unflushed, self.waited = size, 0, 0.0
+        self.missing, self.unflushed = size, 0
         self.touched: set[str] = set()
         self.flusher: threading.Thread | None = None
-        self.writers: list[threading.Thread] = []
-        self.queued: queue.SimpleQueue[tuple[memoryview, int] | None] = queue.SimpleQueue()
         self.failure: OSError | None = None
         for path in paths:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             open(path, "xb").close()
         self.descriptor = self._open(0) if len(paths) == 1 and keep_open else None
         worthwhile = direct and self.descriptor is not None and size > _FLUSH_BYTES
-        self.direct = system.open_direct(paths[0], size) if worthwhile else None
+        descriptor = system.open_direct(paths[0], size) if worthwhile else None
+        self.direct = None if descriptor is None else DirectWriter(descriptor, self._after_direct)
 
     def __enter__(self) -> "Sink":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        for _ in self.writers:
-            self.queued.put(None)
-        for writer in self.writers:
-            writer.join()
+        if self.direct:
+            self.direct.close()
         if self.flusher:
             self.flusher.join()
-        for descriptor in (self.descriptor, self.direct):
-            if descriptor is not None:
-                os.close(descriptor)
+        if self.descriptor is not None:
+            os.close(self.descriptor)
         _free.extend(leaf.buffer for leaf in self.leaves.values() if leaf.buffer)
         # The system reports a failed flush only once, so the publisher's own flush would not hear of it.
         if self.failure and not error:
@@ -125,39 +115,20 @@ class Sink:
             return
         if hashes := self.hashes:
             hashes[index][offset] = xxh3_128_digest(leaf.buffer[: leaf.size])
-        if self.direct is not None and hashes and leaf.size == LEAF and self.waited < _PATIENCE:
-            return self._queue(leaf.buffer, offset)
+        if self.direct and self.direct.worthwhile and hashes and leaf.size == LEAF:
+            return self.direct.write(leaf.buffer, offset, urgent=len(_free) < _BUFFERS // 2)
         try:
             self._write_cached(leaf.buffer[: leaf.size], index, offset)
         finally:
             _free.append(leaf.buffer)
 
-    def _queue(self, buffer: memoryview, offset: int) -> None:
-        if not _in_flight.acquire(blocking=False):
-            began = time.monotonic()
-            _in_flight.acquire()
-            self.waited += time.monotonic() - began
-        self.queued.put((buffer, offset))
-        with self.lock:
-            if len(self.writers) < _WRITERS:
-                writer = threading.Thread(target=self._write_queued, args=[self.direct])
-                writer.start()
-                self.writers.append(writer)
-
-    def _write_queued(self, descriptor: int) -> None:
-        for buffer, offset in iter(self.queued.get, None):
-            written = 0
-            with suppress(OSError):  # some filesystems refuse only now, and any other fault will show again
-                written = system.write_at(descriptor, buffer, offset)
-            try:
-                if written < LEAF:
-                    self.waited = _PATIENCE
-                    self._write_cached(buffer, 0, offset)
-            except OSError as error:
-                self.failure = error
-            finally:
-                _free.append(buffer)
-                _in_flight.release()
+    def _after_direct(self, buffer: memoryview, offset: int, written: bool) -> None:
+        try:
+            if not written:
+                self._write_cached(buffer, 0, offset)
+        except OSError as error:
+            self.failure = error
+        _free.append(buffer)
 
     def _write_cached(self, data: memoryview, index: int, offset: int) -> None:
         self.unflushed += len(data)

@@ -67,12 +67,12 @@ def direct(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["refused", "short"])
 def test_a_direct_write_that_fails_is_done_again_the_usual_way(tmp_path, monkeypatch, direct, fault):
-    def write_at(descriptor, data, offset, real=system.write_at):
-        if descriptor in direct and fault == "refused":
+    def pwritev(descriptor, buffers, offset):
+        if fault == "refused":
             raise OSError(errno.EINVAL, "Invalid argument")
-        return real(descriptor, data[:4096] if descriptor in direct else data, offset)
+        return os.pwrite(descriptor, buffers[0][:4096], offset)
 
-    monkeypatch.setattr(system, "write_at", write_at)
+    monkeypatch.setattr(os, "pwritev", pwritev)
     assert write(tmp_path, direct=True)
     assert direct
 
@@ -84,6 +84,9 @@ def test_a_disk_that_fails_under_a_direct_write_fails_the_file(tmp_path, monkeyp
         return real(descriptor, data, offset)
 
     monkeypatch.setattr(system, "write_at", write_at)
+    monkeypatch.setattr(
+        os, "pwritev", lambda descriptor, buffers, offset: write_at(descriptor, b"".join(buffers), offset)
+    )
     with pytest.raises(OSError, match="Input/output"):
         write(tmp_path, direct=True)
     assert len(sink._free) == sink._BUFFERS
