@@ -7,6 +7,13 @@ from ckptbuild import formats, methods
 from ckptbuild.manifest import schema
 from ckptbuild.rules.options import kinds
 
+HEADER = ("| key | value | meaning |", "| --- | --- | --- |")
+SHARED = {
+    "Keys of every target": ("average", "export", "evaluation", "command"),
+    "Keys of averages, exports and evaluations": ("average", "export", "evaluation"),
+    "Keys of averages and exports": ("average", "export"),
+}
+
 
 def page() -> str:
     return "\n".join(_lines())
@@ -20,12 +27,23 @@ def _lines() -> Iterator[str]:
         "",
         "These are all the keys of a manifest. `ckptbuild schema --markdown` prints this page.",
     )
+    rows = {name: list(_rows(schema.keys(name))) for name in kinds()}
+    for title, names in SHARED.items():
+        common = [row for row in rows[names[0]] if all(row in rows[name] for name in names)]
+        yield from ("", f"## {title}", "", *HEADER, *common)
+        rows |= {name: [row for row in rows[name] if row not in common] for name in names}
     for name, kind in kinds().items():
         yield from ("", f"## {kind.section.title()}", "", kind.options.__doc__ or "", "")
-        yield from ("| key | value | meaning |", "| --- | --- | --- |", *_rows(schema.keys(name)))
+        if links := [f"[{title.lower()}](#{_anchor(title)})" for title, names in SHARED.items() if name in names]:
+            yield from (f"See also: {'; '.join(links)}.", "")
+        yield from (*HEADER, *rows[name])
         if kind.choice:
             yield from ("", f"| `{kind.choice.key}` | what it gives |", "| --- | --- |")
             yield from (f"| `{value}` | {(about[value] or '').splitlines()[0]} |" for value in kind.choice.kinds)
+
+
+def _anchor(title: str) -> str:
+    return title.lower().replace(",", "").replace(" ", "-")
 
 
 def _rows(keys: Mapping[str, Any], outer: str = "") -> Iterator[str]:

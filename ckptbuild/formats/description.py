@@ -19,7 +19,8 @@ class Weights(Options):
     """Keys of every average, and of each export that ckptbuild writes itself."""
 
     key: Texts = option(
-        "The dotted path of the weights inside a checkpoint, or a list of paths. Default: every state dict.",
+        "The dotted path of the weights inside a checkpoint, or a part's name, or a list of them. "
+        "Default: all weights for an average, and the one model for an export.",
         (),
         minLength=1,
         minItems=1,
@@ -44,8 +45,8 @@ class TrainersEma(Options):
 class Flattening(Weights, TrainersEma, InChild):
     """Keys of each export that ckptbuild writes itself."""
 
-    include: Texts = option("Regexes: keep only the tensors whose names match one.", (), reads=2, format="regex")
-    exclude: Texts = option("Regexes: leave out the tensors whose names match one.", (), reads=3, format="regex")
+    include: Texts = option("Regexes: keep only the tensors whose names contain a match.", (), reads=2, format="regex")
+    exclude: Texts = option("Regexes: leave out the tensors whose names contain a match.", (), reads=3, format="regex")
     rename: Mapping[str, str] = option(
         "Regexes and their replacements. The first that matches a name is applied, once.",
         {},

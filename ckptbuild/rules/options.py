@@ -111,13 +111,15 @@ class AverageOptions(StreamingOptions, Weights):
 
     method: str = option("How the inputs are combined.", methods.DEFAULT)
     optimizer: Literal["keep", "drop", "average"] = option(
-        "Keep the newest's optimizer state, drop it, or average it.", "keep", reads=1
+        "Keep the newest's optimizer state, drop it, or average all of it but its integers and scalars.",
+        "keep",
+        reads=1,
     )
     copy: Texts = option(
         "Regexes for weights to take from the newest input, such as BatchNorm statistics.", (), reads=0, format="regex"
     )
     device: str = option(
-        "Where to compute: cpu, cuda, cuda:N or auto. The bytes are the same.",
+        "Where to compute: cpu, cuda, cuda:N or auto. The bytes are the same, so a change rebuilds nothing.",
         "cpu",
         in_recipe=False,
         pattern="^(cpu|auto|cuda(:[0-9]+)?)$",

@@ -109,6 +109,15 @@ def test_the_generated_files_are_current(project, path, flags):
     assert project.run("schema", *flags).out == (ROOT / path).read_text(), "run scripts/generate"
 
 
+@pytest.mark.parametrize("kind", ["source", "average", "export", "evaluation", "command"])
+def test_the_reference_describes_each_key_once_in_its_section_or_one_that_it_links(kind):
+    parts = re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", PAGES["reference.md"].read_text(), re.MULTILINE)
+    sections = {title.lower(): text for title, text in parts}
+    own = sections[f"{kind}s"]
+    text = own + "".join(sections[title] for title in re.findall(r"\[(.*?)\]\(#", own))
+    assert sorted(re.findall(r"^\| `(\w+)` \|.* \| .* \|$", text, re.MULTILINE)) == sorted(schema.keys(kind))
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_reference_has_every_command_and_flag(project, command):
     text, usage = PAGES["commands.md"].read_text(), project.run(command, "--help").out.split("\n\n")[0]
