@@ -21,6 +21,7 @@ _OPEN_FILES = 64
 class _Output:
     def __init__(self, files: Layout, path: str) -> None:
         self.files, self.path, self.job = files, path, progress.current()
+        self.uses_gpu = _uses_gpu(files)  # asked before the shared pass, since the device may be missing
         self.findings: dict[str, Any] | None = None
         self.error: BaseException | None = None
 
@@ -49,7 +50,7 @@ def write(files: Layout, path: str) -> dict[str, Any]:
 
 
 def _write_all(outputs: Sequence[_Output]) -> None:
-    alone = [output for output in outputs if len(outputs) == 1 or _uses_gpu(output.files)]
+    alone = [output for output in outputs if len(outputs) == 1 or output.uses_gpu]
     for output in alone:
         with _Guard(output):
             output.findings = layout.write(output.files, output.path, direct=not output.job.read_soon)

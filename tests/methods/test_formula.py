@@ -167,3 +167,11 @@ def test_a_missing_device_is_an_error_and_no_part_of_the_recipe(project):
     assert "device 'cuda:99': PyTorch sees" in project.failure("--device", "cuda:99")
     assert project.states("--device", "auto") == {"a": "built"}
     assert project.states("--device", "cuda:99") == {"a": "fresh"}
+
+
+def test_a_missing_device_fails_no_other_target_that_reads_the_same_inputs(project):
+    save_file({"w": torch.ones(2)}, project / "one.safetensors")
+    targets = "a: {from: run}, b: {from: run, device: 'cuda:99'}, c: {from: run, dtype: float16}"
+    project.manifest(f"sources: {{run: one.safetensors}}\naverages: {{{targets}}}")
+    assert "device 'cuda:99': PyTorch sees" in project.failure("-k")
+    assert project.states("a", "c") == {"a": "fresh", "c": "fresh"}
