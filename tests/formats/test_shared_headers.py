@@ -1,5 +1,7 @@
 """Files with the same header share what was parsed from it, and nothing else."""
 
+import json
+
 import h5py
 import numpy as np
 import pytest
@@ -83,3 +85,11 @@ def test_chunked_hdf5_datasets_are_read_from_their_own_file(tmp_path):
     for step in (1, 2):
         checkpoint = read(save_hdf5(tmp_path / str(step), step, chunks=(1, 3)))
         assert checkpoint.items["layers/dense/vars/0"].tensor.load() == np.full(6, step, "float32").tobytes()
+
+
+def test_two_shards_with_the_same_tree_may_not_both_hold_a_variable(tmp_path):
+    shards = [save_hdf5(tmp_path / f"m_0000{step}.weights.h5", step).name for step in (0, 1)]
+    index = {"metadata": {"total_size": 32}, "weight_map": {"/layers/dense/vars": shards}}
+    (tmp_path / "m.weights.json").write_text(json.dumps(index))
+    with pytest.raises(BadFile, match="and in another shard"):
+        read(tmp_path / "m.weights.json")

@@ -39,8 +39,9 @@ def read(entry: Entry) -> hdf5.Hdf5Tree:
         if lacking := [group for group in groups[name] if group not in tree.nodes]:
             raise ValueError(f"it puts '{lacking[0]}' in {name}, which lacks it")
         for path, node in tree.nodes.items():
-            first = whole.nodes.setdefault(path, node)
-            if first is not node and (first.dtype is not None or node.dtype is not None):
+            if path not in whole.nodes:
+                whole.nodes[path] = node
+            elif whole.nodes[path].dtype is not None or node.dtype is not None:
                 raise ValueError(f"'{path}' is in {name} and in another shard")
         whole.tensors.update(tree.tensors)
         whole.counters.update(tree.counters)
