@@ -23,13 +23,15 @@ class DirectWriter:
         self.lock, self.waited = threading.Lock(), 0.0
         self.ready: dict[int, memoryview] = {}  # by offset
         self.queued: queue.SimpleQueue[dict[int, memoryview] | None] = queue.SimpleQueue()
-        self.threads = [threading.Thread(target=self._serve, daemon=True) for _ in range(_THREADS)]
-        for thread in self.threads:
-            thread.start()
+        self.threads: list[threading.Thread] = []
+        with suppress(RuntimeError):  # the process can have no more threads
+            for _ in range(_THREADS):
+                (thread := threading.Thread(target=self._serve, daemon=True)).start()
+                self.threads.append(thread)
 
     @property
     def worthwhile(self) -> bool:
-        return self.waited < _PATIENCE
+        return bool(self.threads) and self.waited < _PATIENCE
 
     def write(self, buffer: memoryview, offset: int, *, urgent: bool) -> None:
         with self.lock:
@@ -40,7 +42,8 @@ class DirectWriter:
         self._send(ready)
 
     def close(self) -> None:
-        self._send(self.ready)
+        if self.ready:
+            self._send(self.ready)
         for _ in self.threads:
             self.queued.put(None)
         for thread in self.threads:

@@ -7,6 +7,7 @@ as a direct write needs. If too many leaves are unfinished, the file is written 
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from types import TracebackType
 
 from xxhash import xxh3_128_digest
@@ -45,7 +46,7 @@ class Sink:
         self.missing, self.unflushed = size, 0
         self.touched: set[str] = set()
         self.flusher: threading.Thread | None = None
-        self.failure: OSError | None = None
+        self.failure: Exception | None = None
         for path in paths:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             open(path, "xb").close()
@@ -126,7 +127,7 @@ class Sink:
         try:
             if not written:
                 self._write_cached(buffer, 0, offset)
-        except OSError as error:
+        except Exception as error:  # which would otherwise end the thread, and leave a hole in a file with a digest
             self.failure = error
         _free.append(buffer)
 
@@ -146,11 +147,12 @@ class Sink:
 
     def _start_flush(self) -> None:
         """Keep the disk busy while blocks are computed, so that the last flush has little left to do."""
-        with self.lock:
+        with self.lock, suppress(RuntimeError):  # the process can have no more threads
             if not (self.flusher and self.flusher.is_alive()):
                 self.unflushed = 0
-                self.flusher = threading.Thread(target=self._flush)
-                self.flusher.start()
+                flusher = threading.Thread(target=self._flush)
+                flusher.start()
+                self.flusher = flusher
 
     def _flush(self) -> None:
         try:

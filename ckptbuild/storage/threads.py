@@ -67,12 +67,23 @@ def spread(tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -
         except BaseException as error:
             failures.append((index, error))
 
-    helpers = [threading.Thread(target=copy_context().run, args=(serve, True)) for _ in range(min(THREADS, count) - 1)]
-    for helper in helpers:
-        helper.start()
-    serve()
-    for helper in helpers:
-        helper.join()
+    def assist(busy: "threading.Lock") -> None:
+        with busy:
+            serve(helping=True)
+
+    locks = [threading.Lock() for _ in range(min(THREADS, count) - 1)]
+    helpers = [threading.Thread(target=copy_context().run, args=(assist, busy)) for busy in locks]
+    try:
+        for helper in helpers:
+            helper.start()
+        serve()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:  # an interrupt, or no more threads. The caller will free what the tasks write to.
+        failures.append((-1, error))
+        for busy in locks:  # a thread whose `join` was interrupted may pass for ended
+            with busy:
+                pass
     if failures:
         raise min(failures, key=lambda failure: (isinstance(failure[1], Exception), failure[0]))[1]
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ import torch
 from ckptbuild.progress import Progress
 from ckptbuild.storage import digests, sink, system
 from ckptbuild.storage.digests import LEAF
+from ckptbuild.storage.direct import DirectWriter
 from ckptbuild.storage.entries import Entry
 
 DATA = random.Random(0).randbytes(20 * LEAF + 12345)
@@ -90,6 +92,29 @@ def test_a_disk_that_fails_under_a_direct_write_fails_the_file(tmp_path, monkeyp
     with pytest.raises(OSError, match="Input/output"):
         write(tmp_path, direct=True)
     assert len(sink._free) == sink._BUFFERS
+
+
+def test_a_process_that_can_have_no_more_threads_writes_the_usual_way(tmp_path, monkeypatch, direct):
+    def start(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with sink.Sink([str(tmp_path / "out")], len(DATA), direct=True) as out:
+        out.write(memoryview(DATA), 0)
+    assert (tmp_path / "out").read_bytes() == DATA
+    assert len(sink._free) == sink._BUFFERS
+
+
+def test_a_flush_that_cannot_start_loses_no_refused_direct_write(tmp_path, monkeypatch, direct):
+    def start(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(os, "pwritev", lambda *_: 0)
+    monkeypatch.setattr(DirectWriter, "worthwhile", True)  # as if the refusals came after the last leaf
+    with sink.Sink([str(tmp_path / "out")], 20 * LEAF, direct=True) as out:
+        monkeypatch.setattr(threading.Thread, "start", start)
+        out.write(memoryview(DATA)[: 20 * LEAF], 0)
+    assert (tmp_path / "out").read_bytes() == DATA[: 20 * LEAF]
 
 
 def test_only_an_output_that_the_build_does_not_read_again_bypasses_the_page_cache(project, monkeypatch):

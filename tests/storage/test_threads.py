@@ -1,0 +1,33 @@
+"""No task outlives `spread`, whose caller goes on to close the files and give up the buffers that tasks write to."""
+
+import threading
+
+import pytest
+
+from ckptbuild.storage import threads
+
+
+@pytest.mark.parametrize(("call", "error"), [("start", RuntimeError), ("join", KeyboardInterrupt)])
+def test_a_failure_between_tasks_waits_for_those_that_have_begun(monkeypatch, call, error):
+    monkeypatch.setattr(threads, "THREADS", 3)
+    monkeypatch.setattr(threads, "_slots", threading.Semaphore(3))
+    begun, returned, ended, real = threading.Event(), threading.Event(), [], getattr(threading.Thread, call)
+
+    def work(task, scratch):
+        if threading.current_thread() is not threading.main_thread():
+            begun.set()
+            returned.wait(0.2)
+            ended.append(returned.is_set())
+        begun.wait()
+
+    def failing(thread):
+        if begun.is_set():
+            raise error
+        real(thread)
+        begun.wait()
+
+    monkeypatch.setattr(threading.Thread, call, failing)
+    with pytest.raises(error):
+        threads.spread(range(3), work, 3)
+    returned.set()
+    assert ended and not any(ended)
