@@ -22,6 +22,10 @@ def require(module: str, extra: str) -> Any:
     except ModuleNotFoundError as error:
         has_pip = importlib.util.find_spec("pip") is not None
         raise missing(error.name or module, extra, sys.executable, sys.version_info[:2], has_pip) from error
+    except ImportError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # as pybind11 reports a Ctrl-C
+            raise error.__cause__ from None
+        raise
 
 
 def missing(module: str, extra: str, python: str, version: Sequence[int], has_pip: bool) -> Error:

@@ -43,3 +43,10 @@ def test_a_python_that_is_too_new_gets_no_command_that_would_fail(extra, last, s
 def test_tensorflow_gets_no_numpy_that_it_fails_with():
     (numpy,) = (found for found in map(Requirement, STATED["tensorflow"]) if found.name == "numpy")
     assert "2.6.0" not in numpy.specifier
+
+
+def test_an_interrupt_that_a_compiled_module_reports_as_a_failed_import_still_interrupts(tmp_path, monkeypatch):
+    (tmp_path / "compiled.py").write_text("raise ImportError('initialization failed') from KeyboardInterrupt()")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        extras.require("compiled", "orbax")
