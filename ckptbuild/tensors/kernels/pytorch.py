@@ -20,6 +20,8 @@ class TorchBackend:
             raise Error(
                 f"device '{name}': PyTorch sees {found} CUDA devices here", "use 'device: cpu' or '--device cpu'"
             )
+        # Pinning memory starts CUDA on the first device, unless it has been started on another.
+        torch.empty(1, device=self.device)
 
     def buffer(self, size: int) -> Any:
         """A NumPy array of bytes that the device can copy at full speed. PyTorch reuses the memory."""
