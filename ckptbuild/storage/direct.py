@@ -12,7 +12,8 @@ _RUN = 4  # buffers to a write, since waking a thread costs as much as copying o
 # Once the disk has held the work up for this many seconds, it is the limit, and there is nothing left to gain.
 _PATIENCE = 0.2
 
-_in_flight = threading.Semaphore(2 * _THREADS)  # for all files
+_in_flight = threading.Semaphore(4 * _RUN)  # buffers, of all files
+_sending = threading.Lock()
 
 
 class DirectWriter:
@@ -51,10 +52,12 @@ class DirectWriter:
         os.close(self.descriptor)
 
     def _send(self, buffers: dict[int, memoryview]) -> None:
-        if not _in_flight.acquire(blocking=False):
-            began = time.monotonic()
-            _in_flight.acquire()
-            self.waited += time.monotonic() - began
+        with _sending:
+            for _ in buffers:
+                if not _in_flight.acquire(blocking=False):
+                    began = time.monotonic()
+                    _in_flight.acquire()
+                    self.waited += time.monotonic() - began
         self.queued.put(buffers)
 
     def _serve(self) -> None:
@@ -66,7 +69,6 @@ class DirectWriter:
                     run.append(buffers.pop(stop))
                     stop += len(run[-1])
                 self._write_run(run, start, stop)
-            _in_flight.release()
 
     def _write_run(self, run: list[memoryview], start: int, stop: int) -> None:
         written = False
@@ -76,4 +78,5 @@ class DirectWriter:
             self.waited = _PATIENCE
         for buffer in run:
             self.done(buffer, start, written)
+            _in_flight.release()
             start += len(buffer)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from ckptbuild.storage.threads import Scratch, spread
 from ckptbuild.tensors import kernels
 from ckptbuild.tensors.kernels.value import Call, Numbers, Variant
-from ckptbuild.tensors.sums import Sum
+from ckptbuild.tensors.sums import Sum, sum_in
 from ckptbuild.tensors.tensor import BLOCK, Tensor
-from ckptbuild.tensors.views import View
 
 ELEMENTS = 1 << 24  # in a batch. On the device, each step of a kernel takes up to 8 bytes for each.
 BYTES = 1 << 29  # of all its inputs
@@ -25,12 +24,8 @@ class _Block(NamedTuple):
 
 
 def sum_on_gpu(tensor: Tensor) -> Sum | None:
-    """The sum that a tensor is, or passes on block by block, if that is for a GPU."""
-    while not isinstance(tensor, Sum):
-        if len(tensor.inputs) != 1 or tensor.inputs[0].count != tensor.count or isinstance(tensor, View):
-            return None
-        tensor = tensor.inputs[0]
-    return tensor if kernels.gpu(tensor.formula.device) and _width(tensor) * BLOCK <= BYTES else None
+    found = sum_in(tensor)
+    return found if found and kernels.gpu(found.formula.device) and _width(found) * BLOCK <= BYTES else None
 
 
 def _width(tensor: Sum) -> int:

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import islice
 from operator import add
 
 from ckptbuild import progress
@@ -13,7 +14,7 @@ from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import kernels, nans
 from ckptbuild.tensors.checkpoint import Item
 from ckptbuild.tensors.dtypes import BFLOAT16, EXPONENT, FLOAT16, FLOAT32, FLOAT64, DType, real
-from ckptbuild.tensors.kernels.value import Call, Value
+from ckptbuild.tensors.kernels.value import Call, Value, Variant
 from ckptbuild.tensors.tensor import Tensor
 from ckptbuild.tensors.views import View
 
@@ -196,6 +197,41 @@ class Sum(Tensor):
                 raise Error(label, f"'{name}' overflows {self.dtype.name}", "choose a 'dtype' with more range")
         if formula.subtracts and self.is_variance and (result < 0).any():
             raise Error(f"the weights make the variance '{name}' negative", "list it under 'copy' to take the newest")
+
+
+def sum_in(tensor: Tensor) -> Sum | None:
+    """The sum that a tensor is, or passes on block by block."""
+    while not isinstance(tensor, Sum):
+        if len(tensor.inputs) != 1 or tensor.inputs[0].count != tensor.count or isinstance(tensor, View):
+            return None
+        tensor = tensor.inputs[0]
+    return tensor
+
+
+def _several(elements: list[Value], scalars: list[Value], *parts: tuple[Variant, int]) -> list[Value]:
+    """Kernels of the same inputs as one, so that what they have in common is done once."""
+    left = iter(scalars)
+    results = [kernel(elements, list(islice(left, count)), *constants) for (kernel, _, constants), count in parts]
+    return [value for values in zip(*results, strict=True) for value in values if isinstance(value, Value)]
+
+
+def compute_ahead(sums: Iterable[Sum], start: int, stop: int, scratch: Scratch) -> None:
+    """Leave a block of each in `scratch.held`, where several have the same few inputs and no special value."""
+    alike: dict[tuple[Tensor, ...], list[Sum]] = {}
+    for tensor in dict.fromkeys(sums):
+        if len(tensor.inputs) <= _GROUP:
+            alike.setdefault(tuple(tensor.inputs), []).append(tensor)
+    for inputs, every in alike.items():
+        for group in (every[first : first + _GROUP] for first in range(0, len(every) - 1, _GROUP)):
+            if scratch.used > Scratch.SIZE // 2:
+                return
+            calls = [tensor.call(start, scratch) for tensor in group]
+            outs = [scratch.take((stop - start) * tensor.dtype.size) for tensor in group]
+            variant = _several, calls[0][0][1], tuple((own, len(scalars)) for own, scalars in calls)
+            blocks, scalars = [term.read(start, stop, scratch) for term in inputs], [n for _, own in calls for n in own]
+            for tensor, out, special in zip(group, outs, kernels.run(variant, blocks, scalars, outs), strict=True):
+                if not special:
+                    scratch.held[tensor, start, stop] = out
 
 
 Combine = Callable[[str, Sequence[Tensor], DType, Formula], Tensor]

@@ -9,7 +9,7 @@ from ckptbuild import progress
 from ckptbuild.errors import Error
 from ckptbuild.storage import gathering
 from ckptbuild.storage.threads import Scratch, spread
-from ckptbuild.tensors import batches, layout
+from ckptbuild.tensors import batches, layout, sums
 from ckptbuild.tensors.layout import FileLayout, Layout, Row, ShardedLayout
 from ckptbuild.tensors.sources import FileTensor, sources_of
 from ckptbuild.tensors.tensor import BLOCK, Tensor
@@ -134,6 +134,9 @@ def _write_block(task: tuple[_Group, int], scratch: Scratch) -> None:
         if scratch.used < _HELD_BYTES:
             with suppress(Exception):  # each output that needs the block will meet the same error
                 scratch.held[source, start, stop] = source.read(start, stop, scratch)
+    if placed[0].tensor.count >= BLOCK:  # a smaller one does not repay compiling
+        with suppress(Exception):
+            sums.compute_ahead(filter(None, (sums.sum_in(one.tensor) for one in live)), start, stop, scratch)
     mark = scratch.used
     for output, tensor, row, place in live:
         with _Guard(output):

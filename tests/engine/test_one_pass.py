@@ -34,10 +34,36 @@ def test_a_sweep_reads_its_inputs_once_and_gives_the_bytes_of_separate_builds(pr
     for name in alone.targets("status"):
         alone.run(name)
     before = bytes_read()
-    outputs = sum(target["size"] for target in project.build().values())  # each is read back once, for its digest
-    assert bytes_read() - before - outputs < 1.1 * stored
+    project.build()
+    assert bytes_read() - before < 1.1 * stored
     assert content(project / "build") == content(alone / "build")
     assert content(project / "ckptbuild.lock") == content(alone / "ckptbuild.lock")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "method: ema, decay: '${x}'",
+        "method: weighted, weights: [-0.5, '${x}', 1]",
+        "method: task_arithmetic, base: ./base.safetensors, scale: '${x}'",
+        "method: ties, base: ./base.safetensors, density: '${x}'",
+        "method: dare_ties, base: ./base.safetensors, density: '${x}'",
+    ],
+)
+def test_averages_of_the_same_few_inputs_share_a_kernel_and_keep_their_bytes(project, tmp_path, keys):
+    random = np.random.default_rng(0)
+    base = random.normal(size=600_000)
+    for name in ("base", "run/step-1", "run/step-2", "run/step-3"):
+        weights = (base + 0.1 * random.normal(size=len(base))).astype("float16")
+        weights[300_000], weights[-1] = -np.inf, -0.0  # so that only the first block has no special value
+        save_file({"w": weights}, project.path(f"{name}.safetensors"))
+    values = [round(0.1 * tenths, 1) for tenths in range(1, 11)]
+    project.manifest(f"averages: {{a: {{from: run/, {keys}, matrix: {{x: {values}}}}}}}")
+    alone = copy_of(project, tmp_path / "alone")
+    alone.run("-j", "1")
+    project.build()
+    assert len(os.listdir(project / "build")) == 10
+    assert content(project / "build") == content(alone / "build")
 
 
 def test_a_sweep_fetches_its_inputs_once(project, stored, bucket, proxy):
