@@ -21,6 +21,8 @@ def of_recipe(target: Target, record: Record | None) -> list[str]:
         return ["built by another version of its rule"]
     old, new = record["recipe"], target.recipe
     keys = sorted({*old, *new}) if old != new else []
+    if old.get("from") != new.get("from"):  # which says why the sources that it names are others
+        keys = [key for key in keys if key != "sources"]
     reasons = [_difference(key, old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)]
     if not reasons and record.get("environment", "") != target.environment:
         return ["an environment variable changed"]

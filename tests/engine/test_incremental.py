@@ -220,3 +220,8 @@ def test_any_sequence_of_edits_ends_as_a_clean_build_with_no_needless_work(proje
         assert (project / "ckptbuild.lock").read_text() == (clean / "ckptbuild.lock").read_text()
         for edit in model.random.choices(edits, k=model.random.randrange(1, 4)):
             edit()
+
+
+def test_a_path_in_place_of_a_source_is_one_reason(built):
+    built.manifest(MANIFEST.replace("from: run, last", "from: ./run, last"))
+    assert built.targets("status")["last2"]["reasons"] == ["""'from' changed from "run" to "./run\""""]
