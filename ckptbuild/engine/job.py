@@ -344,6 +344,9 @@ class Job:
             import traceback
 
             self.progress.notices.append("".join(traceback.format_exception(error)))
+        link: BaseException | None = error if isinstance(error, Error | OSError) else None
+        while link:  # their frames would keep checkpoints open, and so on the disk, after the trainer deletes them
+            link = link.with_traceback(None).__context__
         self.outcome.state, self.outcome.error, self.outcome.cause = "failed", self.workspace.masked(message), error
 
 

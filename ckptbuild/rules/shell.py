@@ -13,7 +13,7 @@ from ckptbuild.rules.bash import SLOT, Slot, Syntax, slot
 # On the script's first line, so that bash's line numbers hold. Arrays are never exported. In the C locale, a name that
 # ends in half a character does not take the NUL after it.
 _PRELUDE = (
-    "_ckptbuild=(); while LC_ALL=C IFS= read -rd '' _ckptbuild_; do _ckptbuild+=(\"$_ckptbuild_\"); done 2>/dev/null; "
+    "_ckptbuild=(); while LC_ALL=C IFS= read -rd '' _ckptbuild_; do _ckptbuild+=(\"$_ckptbuild_\"); done 2>&-; "
     "unset _ckptbuild_; exec </dev/null; "
 )
 

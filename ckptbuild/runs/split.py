@@ -74,7 +74,7 @@ def _is_one_by_stored_steps(named: Named) -> bool:
     """Whether they are files side by side, with plain names, that hold one model and each a step of its own."""
     if not all(not name.scheme.clocks and names.is_plain(name.text) for name in named.values()):
         return False
-    by_step = {step: save for save in named if save.entry.is_file() and (step := save.stored().step) is not None}
+    by_step = {step: save for save in named if not save.entry.is_folder() and (step := save.stored().step) is not None}
     beside = len({name.folder for name in named.values()}) == 1
     return beside and len(by_step) == len(named) and not difference([by_step[step] for step in sorted(by_step)])
 

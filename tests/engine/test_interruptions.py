@@ -1,5 +1,7 @@
 """Full disks, read-only folders, signals, and builds that run at once."""
 
+import errno
+import gc
 import json
 import os
 import resource
@@ -287,3 +289,19 @@ def test_two_manifests_with_one_output_take_turns(project):
             project.write("go", "")
             assert (first.wait(), second.wait()) == (0, 0)
     assert content(project / "build") == {"out": {"a": b"", "b": b""}}
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="it lists open files as Linux does")
+def test_a_failed_build_leaves_no_checkpoint_open(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    project = outdated(tmp_path / "project")
+    monkeypatch.setattr("ckptbuild.storage.system.write_at", full)
+    gc.disable()
+    try:
+        project.run("-k", code=1)
+        held = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    finally:
+        gc.enable()
+    assert not [path for path in held if path.startswith(str(project.root))]
