@@ -13,6 +13,8 @@ from typing import Any
 from ckptbuild.errors import Error
 
 _BELOW = re.compile(r"python_version < .3\.(\d+)")
+# What an extra cannot list. The dependencies of tensorflowjs have no build for Python 3.13 or later.
+WITHOUT_DEPENDENCIES = {"tfjs": "tensorflowjs==4.22.0"}
 
 
 def require(module: str, extra: str) -> Any:
@@ -41,7 +43,8 @@ def missing(module: str, extra: str, python: str, version: Sequence[int], has_pi
     installer = [python, "-m", "pip", "install"] if has_pip else ["uv", "pip", "install", "--python", python]
     packages = (f'"{line.partition(";")[0].strip()}"' for line in stated)  # cmd.exe knows only these quotes
     command = " ".join(installer) if sys.platform == "win32" else shlex.join(installer)
-    return Error(fact, f"run: {command} {' '.join(packages)}")
+    then = f' && {command} --no-deps "{pin}"' if (pin := WITHOUT_DEPENDENCIES.get(extra)) else ""
+    return Error(fact, f"run: {command} {' '.join(packages)}{then}")
 
 
 def _requirements(extra: str) -> list[str]:

@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args, get_origin
 
 from ckptbuild.errors import UsageError
 
+# The type of a field is read at run time, so it is no lazy `type` alias.
 Texts = tuple[str, ...]  # one text, or a list of them
 Mode = Literal["min", "max"]
-T = TypeVar("T", bound="Options")
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
@@ -81,7 +81,7 @@ class Options:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("options are frozen")
 
-    def view(self, kind: type[T]) -> T:
+    def view[T: Options](self, kind: type[T]) -> T:
         return kind(self.given)
 
     def replaced(self, **changes: Any) -> Self:

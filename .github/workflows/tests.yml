@@ -21,17 +21,12 @@ jobs:
         with:
           persist-credentials: false
       - uses: actions/setup-python@v6
-        id: newest
         with:
-          python-version: "3.x"
-          check-latest: true
-          update-environment: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11" # the oldest that ckptbuild supports
+          # scripts/test-versions uses the first. The rest use the second, which .python-version names.
+          python-version: |
+            3.15
+            3.14
       - uses: actions/setup-node@v5
         with:
-          node-version: "22"
+          node-version: "26"
       - run: .ci/run
-        env:
-          NEWEST_PYTHON: ${{ steps.newest.outputs.python-path }}

@@ -16,7 +16,7 @@ from ckptbuild.manifest import load
 from ckptbuild.manifest.load import Manifest
 from ckptbuild.storage.entries import Entry, resolve
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 class BuildFailed(Error):

@@ -14,7 +14,7 @@ from ckptbuild.tensors import distance, names
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.distance import Distance
 
-State = Literal["equal", "different", "reshaped", "only_first", "only_second"]
+type State = Literal["equal", "different", "reshaped", "only_first", "only_second"]
 
 
 class Difference(NamedTuple):

@@ -40,7 +40,8 @@ def watch(
     filesystems, object stores, folders that do not exist yet. Where rounds are costly, as with a long log of scores, it
     only compares stamps, and the rounds come ever less often until one of those differs.
     """
-    settings, failures = settings._replace(keep_going=True, interval=interval), Failures()
+    settings = settings._replace(keep_going=True, interval=interval)
+    failures: Failures = {}
     watched: list[str] = []
     changes, prompted, patience = _changes(watched, interval), True, 0.0
     while True:

@@ -14,12 +14,21 @@ from ckptbuild.options import size_in_bytes
 from ckptbuild.version import __version__
 
 
+class _Colourless(argparse.HelpFormatter):
+    def _set_color(self, *_: object, **__: object) -> None:
+        pass
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(self.prog, message, f"see '{self.prog} --help'")
+
+    def _get_validation_formatter(self) -> argparse.HelpFormatter:
+        """It checks each new argument. argparse's own imports what colours and wraps help, which slows every start."""
+        return _Colourless(self.prog, width=80)
 
 
 def _checked(name: str, convert: Callable[[str], Any], valid: Callable[[Any], object]) -> Callable[[str], Any]:

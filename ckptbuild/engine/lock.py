@@ -12,7 +12,7 @@ from ckptbuild.storage.entries import Entry
 
 VERSION = 1
 
-Row = dict[str, Any]  # an input's path and digest, and perhaps its step, weight and score
+type Row = dict[str, Any]  # an input's path and digest, and perhaps its step, weight and score
 
 
 class Record(TypedDict):

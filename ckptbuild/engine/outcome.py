@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ckptbuild.progress import Progress
 
-State = Literal["built", "fresh", "restored", "stale", "failed", "skipped"]
+type State = Literal["built", "fresh", "restored", "stale", "failed", "skipped"]
 
 
 class Outcome:

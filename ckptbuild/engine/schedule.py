@@ -27,7 +27,7 @@ _IN_ONE_PASS = 16
 _PAUSE_SECONDS = 0.25  # between looks for new checkpoints to sum, while other targets are being made
 
 # For each target that failed: what it was built from, and why it failed. It is not tried again on the same.
-Failures = dict[str, tuple[object, str]]
+type Failures = dict[str, tuple[object, str]]
 
 
 class Schedule:

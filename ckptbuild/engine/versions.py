@@ -38,7 +38,8 @@ def _edit(start: str, path: str) -> tuple[int, str]:
 def adopt(inputs: Sequence[Input], described: Sequence[Any], memo: Memo) -> None:
     """Give its digest to each input whose objects are still as described."""
     for item, (digest, stamps) in zip(inputs, described, strict=False):
-        store, now = store_of(item.entry.path), Seen()
+        store = store_of(item.entry.path)
+        now: Seen = {}
         for kept, rest, stamp in stamps:
             path = item.entry.path[:kept] + rest
             if not is_url(path) or store_of(path) is not store:

@@ -14,8 +14,8 @@ from ckptbuild.tensors import names, origins
 from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 from ckptbuild.tensors.tensor import Tensor
 
-_Items = Mapping[str, Item]
-_Pairs = dict[str, str]  # the key of a weight's copy, by its own
+type _Items = Mapping[str, Item]
+type _Pairs = dict[str, str]  # the key of a weight's copy, by its own
 
 _EMA = re.compile(r"(?<!non[_-])(?<!no[_-])(?<![a-z])(ema|shadow(_params)?)(?![a-z])", re.IGNORECASE)
 _LISTED = re.compile(r"(.*shadow_params)\.\d+")

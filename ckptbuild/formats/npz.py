@@ -29,7 +29,7 @@ _HEADER_BYTES = 10_000  # NumPy's own limit; only records need more
 # Long doubles, and the untyped bytes that float8 becomes, are weights: they must not pass for the newest's extras.
 _UNKNOWN_NUMBERS = DType("unknown numbers", 1, "quantised")
 
-_Members = list[tuple[str, list[bytes | Tensor]]]
+type _Members = list[tuple[str, list[bytes | Tensor]]]
 
 
 class _Native(NamedTuple):

@@ -14,7 +14,7 @@ _SLOTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "exp_inf", "
 # What an optimizer's own state dict has at its top: PyTorch's, and those of DeepSpeed's wrappers.
 _MARKS = ("param_groups", "base_optimizer_state", "fp32_flat_groups", "fp32_groups_flat")
 _NESTS = dict, list
-_Path = tuple[str, ...]
+type _Path = tuple[str, ...]
 
 
 class Leaf:

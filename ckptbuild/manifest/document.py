@@ -10,7 +10,7 @@ import yaml
 from ckptbuild import limits
 from ckptbuild.errors import UsageError
 
-Path = tuple[str | int, ...]
+type Path = tuple[str | int, ...]
 
 _INTEGER = re.compile(r"[-+]?\d{1,30}(_\d+)*", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)

@@ -15,7 +15,7 @@ from ckptbuild.rules.needs import files_at
 from ckptbuild.storage import digests
 from ckptbuild.storage.entries import Entry
 
-Scores = dict[str, float | None]  # None for a NaN or an infinity
+type Scores = dict[str, float | None]  # None for a NaN or an infinity
 SCORE = "score"  # the name of a number that is printed alone
 
 _NUMBER = re.compile(r"(?<![\w.])([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|[-+]?inf)(?![\w.])\W*$", re.IGNORECASE)

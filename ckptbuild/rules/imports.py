@@ -14,7 +14,7 @@ _INSTALLED = {"site-packages", "dist-packages", "node_modules"}
 _STATEMENT = re.compile(rb"(?:^|;)[ \t]*((?:from[ \t]+[\w.]+[ \t]+)?import[ \t]*(?:\([^()]*\)|[^;\n]*))", re.M)
 
 # The modules that a source imports, relative ones with their leading dots, and the folders that it adds to sys.path.
-Parsed = list[list[str]]
+type Parsed = list[list[str]]
 
 
 def in_project(root: str, entry: Entry) -> bool:

@@ -31,7 +31,7 @@ _REFERENCE = "\2"  # no file has this name; what a reference stands for is an in
 _READINGS = 1000  # of one command, whose variables may each have several values
 
 # A command's subshell, assignments, arguments, the files that it writes, and the files and texts that it reads.
-Outline = list[list[str]]
+type Outline = list[list[str]]
 
 
 def named_files(root: str, script: Script, memo: Memo) -> list[str]:

@@ -26,7 +26,7 @@ class Reference(NamedTuple):
     name: str
 
 
-Piece = str | Reference | list[str]  # shell text as typed, a reference, or the words of a variable
+type Piece = str | Reference | list[str]  # shell text as typed, a reference, or the words of a variable
 
 
 class Rendered(str):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptbuild.runs.source import Ambiguous, Source
 from ckptbuild.storage.entries import Entry
@@ -10,8 +10,6 @@ from ckptbuild.storage.prefixes import common_prefix
 
 if TYPE_CHECKING:  # a save asks the trainers, which make members
     from ckptbuild.runs.save import Save
-
-T = TypeVar("T")
 
 
 class Run(NamedTuple):
@@ -70,7 +68,7 @@ def folder_of(saves: Iterable["Save"]) -> str:
     return common_prefix([os.path.dirname(save.entry.path) + os.sep for save in saves]).rpartition(os.sep)[0]
 
 
-def grouped(items: Iterable[T], key: Callable[[T], object]) -> dict[object, list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], object]) -> dict[object, list[T]]:
     groups: dict[object, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

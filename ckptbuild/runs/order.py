@@ -16,8 +16,8 @@ from ckptbuild.runs.source import Ambiguous
 from ckptbuild.runs.stored import lookup, whole
 from ckptbuild.runs.trainers.base import Facts, Opened
 
-Named = dict[Save, Name]
-Saves = Sequence[Save]
+type Named = dict[Save, Name]
+type Saves = Sequence[Save]
 _FEW = 16
 _SAY_SO = "if their names give the order, say so"
 

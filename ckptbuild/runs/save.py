@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ckptbuild import formats
 from ckptbuild.errors import BadFile
@@ -20,7 +20,6 @@ from ckptbuild.storage.memo import Memo
 if TYPE_CHECKING:
     from ckptbuild.tensors.checkpoint import Checkpoint
 
-T = TypeVar("T")
 
 _AT_ONCE = 8
 
@@ -62,7 +61,7 @@ class Save:
     def alone(self) -> AbstractContextManager[object]:
         return self.memo.shared.setdefault(self.entry.path, _Opening()).lock  # type: ignore[no-any-return]
 
-    def recall(self, topic: str, compute: Callable[["Checkpoint"], T], *, hold: bool = False) -> T:
+    def recall[T](self, topic: str, compute: Callable[["Checkpoint"], T], *, hold: bool = False) -> T:
         """Something derived from the checkpoint. `hold` keeps it open, for one that is likely to be read."""
         key = f"{topic} {self.entry.path}"
         value: T | None = self.memo.get(key, self.entry.seen)

@@ -17,7 +17,7 @@ from ckptbuild.runs.source import MOST_SUGGESTIONS, Ambiguous, Source
 from ckptbuild.storage.entries import Entry
 
 # What the caller does with the members: takes them by their order, combines or ranks them, or only lists them.
-Use = Literal["ordered", "combined", "listed"]
+type Use = Literal["ordered", "combined", "listed"]
 
 
 class Listing(NamedTuple):

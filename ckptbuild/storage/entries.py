@@ -17,7 +17,7 @@ from ckptbuild.errors import BadFile, InputChanged, Unfinished
 from ckptbuild.storage.base import File, Stamp, Store
 from ckptbuild.storage.local import LocalStore
 
-Seen = dict[str, Stamp | None]
+type Seen = dict[str, Stamp | None]
 
 _LOCAL = LocalStore()
 _noting: dict[int, Seen] = {}
@@ -47,7 +47,7 @@ def stamp_at(path: str) -> Stamp | None:
 @contextmanager
 def noting() -> Iterator[Seen]:
     """Yields the first stamp of each path that any thread looks at meanwhile."""
-    seen = Seen()
+    seen: Seen = {}
     _noting[id(seen)] = seen
     try:
         yield seen

@@ -4,9 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _seat: ContextVar["list[Gathering] | None"] = ContextVar("gathering", default=None)
 
@@ -41,7 +39,7 @@ def withdraw() -> None:
         seat.pop()._arrive()
 
 
-def join(piece: T, perform: Callable[[Sequence[T]], None]) -> None:
+def join[T](piece: T, perform: Callable[[Sequence[T]], None]) -> None:
     """Returns once `perform` has been called with this piece and those of the other jobs, if there are any."""
     if not (seat := _seat.get()):
         return perform([piece])

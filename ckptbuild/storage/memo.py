@@ -3,15 +3,13 @@
 import json
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from ckptbuild.progress import Progress, notice
 from ckptbuild.storage import durable
 from ckptbuild.storage.base import Stamp
 from ckptbuild.storage.entries import Entry, Seen, stamp_at
 from ckptbuild.version import __version__
-
-T = TypeVar("T")
 
 # A file written this recently could be written again without its stamp changing, where clocks are coarse.
 SETTLING_NS = 3_000_000_000
@@ -71,7 +69,7 @@ class Memo:
         else:
             self.recent[key] = (value, dict(seen))
 
-    def recall(self, topic: str, entry: Entry, compute: Callable[[Entry], T]) -> T:
+    def recall[T](self, topic: str, entry: Entry, compute: Callable[[Entry], T]) -> T:
         """`compute(entry)`, from memory where possible."""
         key = f"{topic} {entry.path}"
         value: T | None = self.get(key, entry.seen)
@@ -82,7 +80,7 @@ class Memo:
             entry.seen.update(own.seen)
         return value
 
-    def once(self, key: object, compute: Callable[[], T]) -> T:
+    def once[T](self, key: object, compute: Callable[[], T]) -> T:
         """`compute()` and its notices, which targets share for as long as a build finds all fresh.
 
         So at most one target that is to be made has the result, and its stamps are checked before that publishes.

@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
-
-S = TypeVar("S", bound=Sequence[Any])
+from typing import Any, cast
 
 
 def is_within(path: str, top: str) -> bool:
@@ -12,7 +10,7 @@ def is_within(path: str, top: str) -> bool:
     return f"{path}{os.sep}".startswith(top + os.sep)
 
 
-def common_prefix(items: Sequence[S]) -> S:
+def common_prefix[S: Sequence[Any]](items: Sequence[S]) -> S:
     """The longest start that all share, element by element. It is '' where there are none."""
     if not items:
         return cast(S, "")

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from ckptbuild.tensors.dtypes import DType
 from ckptbuild.tensors.tensor import Tensor
-
-T = TypeVar("T")
 
 
 class Role(StrEnum):
@@ -69,7 +67,7 @@ class Checkpoint:
     # What `once` has worked out. A changed copy starts with none.
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def once(self, compute: Callable[..., T], *arguments: Hashable) -> T:
+    def once[T](self, compute: Callable[..., T], *arguments: Hashable) -> T:
         """`compute(self, *arguments)`, which may look at the items' keys, fields, types, shapes and ties, and no more.
 
         The result is shared, so it must hold no tensor and must not be changed.

@@ -13,7 +13,7 @@ from ckptbuild.tensors.arrays import values
 from ckptbuild.tensors.dtypes import DType, real
 from ckptbuild.tensors.tensor import Tensor
 
-_Array = NDArray[Any]
+type _Array = NDArray[Any]
 _WIDEST = 1e100  # a float64 within this factor of 1 can be squared and summed
 
 

@@ -20,7 +20,7 @@ class Deferred(NamedTuple):
     early: bool = False  # whether it needs only the next tensor in its file. Otherwise it waits for all of them.
 
 
-Part = bytes | Tensor | Deferred
+type Part = bytes | Tensor | Deferred
 
 
 class FileLayout(NamedTuple):
@@ -52,8 +52,8 @@ class Finding(NamedTuple):
     value: Callable[[], object]
 
 
-LayoutItem = FileLayout | ShardedLayout | CustomFile | Finding
-Layout = Sequence[LayoutItem]
+type LayoutItem = FileLayout | ShardedLayout | CustomFile | Finding
+type Layout = Sequence[LayoutItem]
 
 
 def moved(files: Layout, place: str) -> Layout:

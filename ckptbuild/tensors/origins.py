@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import pairwise
+from itertools import batched, pairwise
 from typing import Any, NamedTuple
 
 from ckptbuild import progress
@@ -30,7 +30,7 @@ _MOST = 256  # matrices sampled, where nearly all are frozen
 _UNPACKED = 1 << 25  # elements of an input that are read whole, where its format cannot seek
 
 _FACTOR = re.compile(r"(?<![a-z])(lora|hada|lokr)(?![a-z])", re.IGNORECASE)
-_Matrices = Mapping[str, Sequence[Tensor]]  # each one's counterpart in every input
+type _Matrices = Mapping[str, Sequence[Tensor]]  # each one's counterpart in every input
 
 
 class _Likeness(NamedTuple):
@@ -185,10 +185,9 @@ def _compare(matrices: _Matrices, pairs: Sequence[tuple[int, int]]) -> list[_Lik
     found: list[list[tuple[float, int]]] = [[] for _ in pairs]
     frozen = [0 for _ in pairs]
     with ThreadPoolExecutor(1 if spent else _MATRICES) as pool:  # small reads from a bucket wait side by side
-        for start in range(0, len(order), _MATRICES):
+        for batch in batched(order, _MATRICES):
             if all(len(own) >= _MATRICES for own in found):
                 break
-            batch = order[start : start + _MATRICES]
             for name, results in zip(batch, pool.map(correlations, batch), strict=True):
                 progress.current().advance(0)
                 for index, result in enumerate(results):

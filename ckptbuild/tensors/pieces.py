@@ -13,7 +13,7 @@ from ckptbuild.tensors.sources import FileTensor
 from ckptbuild.tensors.tensor import Shape, Tensor
 from ckptbuild.tensors.views import row_major
 
-Box = tuple[slice, ...]
+type Box = tuple[slice, ...]
 
 
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:

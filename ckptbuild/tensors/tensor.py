@@ -5,7 +5,6 @@ import struct
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
 
 from ckptbuild import limits
 from ckptbuild.storage import digests
@@ -15,8 +14,7 @@ from ckptbuild.tensors.dtypes import DType
 # Elements to a block. Blocks are also the leaves of a tensor's digest, so another size makes every record stale.
 BLOCK = 1 << 18
 
-Shape = tuple[int, ...]
-T = TypeVar("T")
+type Shape = tuple[int, ...]
 
 _SCALARS = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "uint64": "Q", "uint32": "I"}
 
@@ -109,7 +107,7 @@ class Constant(Tensor):
         return digests.of_bytes(self.data)
 
 
-class Unpacked(Generic[T]):
+class Unpacked[T]:
     """What a tensor must unpack whole to give any block. It is kept until `count` elements have been read."""
 
     def __init__(self, count: int) -> None:

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/ckptbuild.schema.json
 # A chain: average a run, make a SavedModel through gin as FILM's build_saved_model_cli.py does, and convert that
-# to a TF.js model. `saved` needs the tensorflow extra, and `web` the tfjs extra.
+# to a TF.js model. `saved` needs the tensorflow extra, and `web` tensorflowjs too (see docs/scripts.md).
 #
 #     python train.py && ckptbuild
 #

@@ -23,20 +23,22 @@ def stated(monkeypatch):
     [(True, "'/a b/python' -m pip install "), (False, "uv pip install --python '/a b/python' ")],
 )
 def test_it_names_the_extras_own_packages_for_that_interpreter(extra, has_pip, installer, stated):
-    before, _, packages = extras.missing("module", extra, "/a b/python", (3, 11), has_pip).remedy.partition(installer)
+    before, _, packages = extras.missing("module", extra, "/a b/python", (3, 14), has_pip).remedy.partition(installer)
     assert before == "run: " and "ckptbuild" not in packages
+    packages, _, then = packages.partition(" && ")
+    assert then == (f'{installer}--no-deps "tensorflowjs==4.22.0"' if extra == "tfjs" else "")
     assert shlex.split(packages) == [line.partition(";")[0] for line in STATED[extra]]
 
 
 def test_the_installed_metadata_gives_the_packages():
-    assert {Requirement(line).name for line in extras._requirements("orbax")} == {"tensorstore", "zstandard"}
+    assert {Requirement(line).name for line in extras._requirements("tensorflow")} == {"tensorflow", "gin-config"}
 
 
-@pytest.mark.parametrize(("extra", "last"), [("tfjs", 12), ("tensorflow", 14)])
-def test_a_python_that_is_too_new_gets_no_command_that_would_fail(extra, last, stated):
-    assert extras.missing("module", extra, "python", (3, last), True).remedy.startswith("run: ")
-    assert f"no Python after 3.{last}; set 'python'" in str(
-        extras.missing("module", extra, "python", (3, last + 1), True)
+@pytest.mark.parametrize("extra", ["tensorflow", "tfjs", "onnx", "tflite"])
+def test_a_python_that_is_too_new_gets_no_command_that_would_fail(extra, stated):
+    assert extras.missing("module", extra, "python", (3, 14), True).remedy.startswith("run: ")
+    assert "no Python after 3.14; set 'python'" in str(
+        extras.missing("module", extra, "python", (3, 15), True)
     )
 
 

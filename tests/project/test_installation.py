@@ -53,4 +53,4 @@ def test_an_installed_copy_builds_the_root_manifest(home, project, way):
     call(program, "report", cwd=project.root)
     missing = subprocess.run([program, "-B", "--device", "cuda"], cwd=project.root, capture_output=True, text=True)
     assert f"this needs torch; run: {home}/env/bin/python" in missing.stderr
-    assert ' -m pip install "torch<3,>=2.3"' in missing.stderr
+    assert ' -m pip install "torch<3,>=2.9"' in missing.stderr

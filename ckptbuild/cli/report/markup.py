@@ -11,7 +11,7 @@ class Markup(str):
     """What `tag` made, and so needs no escaping."""
 
 
-Content = str | None | Iterable["Content"]
+type Content = str | Iterable[Content] | None
 
 
 def render(content: Content) -> str:

@@ -30,7 +30,7 @@ _SHARD = re.compile(r".+-\d+-of-\d+\.msgpack")
 _ELSEWHERE = ("//GDAPlaceholder:", "PLACEHOLDER://")  # Flax's and Orbax's marks for an array in other files
 _DROPPED = object()
 
-_Path = tuple[str, ...]
+type _Path = tuple[str, ...]
 
 
 class _Place(NamedTuple):

@@ -44,7 +44,7 @@ _DEPTH = 8
 _SMALL_TABLE = 1 << 20  # values
 
 
-SideFiles = tuple[dict[str, Tensor], list[str]]  # by name, and the notices
+type SideFiles = tuple[dict[str, Tensor], list[str]]  # by name, and the notices
 
 
 def is_clutter(name: str) -> bool:

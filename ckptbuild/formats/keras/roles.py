@@ -6,7 +6,7 @@ from ckptbuild.formats.keras.hdf5 import Hdf5Tree, lineage
 from ckptbuild.tensors.checkpoint import Item, Role
 from ckptbuild.tensors.tensor import Tensor
 
-Found = tuple[dict[str, Item], list[str]]  # the items, and the paths of the optimizers' groups
+type Found = tuple[dict[str, Item], list[str]]  # the items, and the paths of the optimizers' groups
 
 _OPTIMIZER = "optimizer_weights"
 _SEED = re.compile(r"seed_generator")

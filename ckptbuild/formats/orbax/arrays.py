@@ -6,10 +6,11 @@ import threading
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from ckptbuild import progress
-from ckptbuild.errors import BadFile, Unfinished
+from ckptbuild.errors import BadFile, Error, Unfinished
 from ckptbuild.extras import require
 from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.entries import Entry, is_url, verify
@@ -19,7 +20,7 @@ from ckptbuild.tensors.dtypes import DTYPES, DType
 from ckptbuild.tensors.sources import FileTensor, Stored
 from ckptbuild.tensors.tensor import BLOCK, Shape, Tensor, Unpacked, as_shape
 
-Path = tuple[str, ...]
+type Path = tuple[str, ...]
 
 STEP, TREE = "_CHECKPOINT_METADATA", "_METADATA"
 _NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")
@@ -256,15 +257,30 @@ class _ValueStream:
 
 
 def _decoded(value: _ValueStream, size: int, compressed: bool, dtype: DType) -> Iterator[bytes]:
-    zstandard = require("zstandard", "orbax")
-    try:
-        piece = BLOCK * dtype.size
-        stream = zstandard.ZstdDecompressor().stream_reader(value, _PIECE) if compressed else value
-        while block := stream.read(piece):
-            if (size := size - len(block)) < 0:
-                break
-            yield block
-    except zstandard.ZstdError as error:
-        raise ValueError(error) from error
+    piece = BLOCK * dtype.size
+    for block in _decompressed(value, piece) if compressed else iter(partial(value.read, piece), b""):
+        if (size := size - len(block)) < 0:
+            break
+        yield block
     if size:
         raise ValueError("a chunk is not of the size that its shape needs")
+
+
+def _decompressed(value: _ValueStream, most: int) -> Iterator[bytes]:
+    """Pieces of at most `most` bytes. `ZstdFile` would ask the store for much less at a time."""
+    try:
+        from compression import zstd
+    except ImportError as error:
+        raise Error("this Python was built without zstd", "use one that can import compression.zstd") from error
+    data = b""
+    try:
+        while data := data or value.read(_PIECE):  # each frame
+            frame = zstd.ZstdDecompressor()
+            while not frame.eof:
+                if frame.needs_input and not (data := data or value.read(_PIECE)):
+                    raise ValueError("a chunk is cut short")
+                block, data = frame.decompress(data, most), b""
+                yield block
+            data = frame.unused_data
+    except zstd.ZstdError as error:
+        raise ValueError(error) from error

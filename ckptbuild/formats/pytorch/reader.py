@@ -37,7 +37,7 @@ class Native(NamedTuple):
 
 
 # A storage's key, type and number of elements; and an offset, a shape and strides in it.
-_Geometry = tuple[str, DType, int, int, Shape, Shape]
+type _Geometry = tuple[str, DType, int, int, Shape, Shape]
 
 
 class _Outline(NamedTuple):

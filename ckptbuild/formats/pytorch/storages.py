@@ -27,7 +27,7 @@ STORAGE_TYPES = {
 }
 
 
-Storage = Callable[[str, DType, Shape], Tensor]  # gives a whole storage, by its key
+type Storage = Callable[[str, DType, Shape], Tensor]  # gives a whole storage, by its key
 
 
 class Container(NamedTuple):

@@ -18,7 +18,7 @@ _TYPES = {code: DTYPES[name] for code, name in enumerate(_NAMES.split()) if name
 CODES = {dtype: code for code, dtype in _TYPES.items()}
 
 WHOLE = -1
-Slice = list[tuple[int, int]]  # along each axis, a start and a length or WHOLE
+type Slice = list[tuple[int, int]]  # along each axis, a start and a length or WHOLE
 
 
 def dtype_of(code: int, label: str, name: str) -> DType:

@@ -6,6 +6,7 @@ block is followed by a byte that says whether it is compressed, and by a checksu
 
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from typing import NamedTuple
 
 from ckptbuild import limits
@@ -132,8 +133,6 @@ def dump(pairs: dict[bytes, bytes]) -> bytes:
         out.extend(block + masked(CRC32C.compute(bytes(block))))
         return handle
 
-    ordered = sorted(pairs.items())
-    runs = [ordered[first : first + _ROWS] for first in range(0, len(ordered), _ROWS)]
-    listing = [(run[-1][0], add(run)) for run in runs]
+    listing = [(run[-1][0], add(run)) for run in batched(sorted(pairs.items()), _ROWS)]
     handles = add([]) + add(listing)
     return bytes(out) + handles.ljust(_FOOTER - len(_MAGIC), b"\0") + _MAGIC

@@ -39,7 +39,7 @@ class LazyBytes:
         return self.page[1][place - self.page[0]]
 
 
-Data = bytes | LazyBytes
+type Data = bytes | LazyBytes
 
 
 def varint(data: Data, position: int) -> tuple[int, int]:

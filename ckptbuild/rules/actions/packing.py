@@ -15,7 +15,7 @@ from ckptbuild.tensors.sources import FileTensor, Stored, sources_of
 from ckptbuild.tensors.sums import Formula
 from ckptbuild.tensors.tensor import Tensor
 
-Version = tuple[str, Stamp, str]  # a file's path, stamp and label
+type Version = tuple[str, Stamp, str]  # a file's path, stamp and label
 _LOCK = type(threading.Lock())
 
 

@@ -5,13 +5,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ckptbuild import progress, version
 from ckptbuild.errors import Error, Unavailable
 from ckptbuild.extras import require
-
-T = TypeVar("T")
 
 CONNECT_SECONDS = 15
 WORKERLESS_SECONDS = 60
@@ -69,7 +67,7 @@ class _Call(NamedTuple):
         return _perform, tuple(self)
 
 
-def run(address: str, tasks: Sequence[Callable[[], T]]) -> list[T]:
+def run[T](address: str, tasks: Sequence[Callable[[], T]]) -> list[T]:
     distributed, futures = require("distributed", "dask"), []
     with _connected(address) as connection:
         try:

@@ -17,7 +17,7 @@ from ckptbuild.storage import globs
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.prefixes import common_prefix
 
-_Found = dict[Save, float | None]  # None where the log has NaN
+type _Found = dict[Save, float | None]  # None where the log has NaN
 _KINDS = ("val", "valid", "train", "test", "eval", "ema")
 
 

@@ -17,7 +17,7 @@ from ckptbuild.runs.scores.logs import Log
 from ckptbuild.runs.source import Ambiguous
 
 _FILE_COLUMN = "add a column 'file' with the checkpoints' names"
-Rival = tuple[dict[Save, float | None], Ambiguous]  # the scores by another reading that fits as well
+type Rival = tuple[dict[Save, float | None], Ambiguous]  # the scores by another reading that fits as well
 
 
 class Reading(NamedTuple):

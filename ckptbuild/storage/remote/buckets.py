@@ -11,7 +11,7 @@ from ckptbuild.errors import Error, InputChanged, Unavailable
 from ckptbuild.extras import require
 from ckptbuild.storage.base import Stamp
 from ckptbuild.storage.remote import aws, gcp
-from ckptbuild.storage.remote.faults import T, persist
+from ckptbuild.storage.remote.faults import persist
 from ckptbuild.storage.remote.reading import Fetch, drain
 from ckptbuild.storage.remote.store import Listing
 
@@ -50,7 +50,7 @@ class Bucket:
             fact = error if isinstance(error, aws.SignInFailed) else "a setting is missing or wrong"
             raise Unavailable(self.root, f"cannot sign in ({fact})", f"check {self.credentials}") from None
 
-    def _persist(self, request: Callable[[], T], key: str) -> T:
+    def _persist[T](self, request: Callable[[], T], key: str) -> T:
         client = self.client
 
         def renew() -> None:

@@ -7,12 +7,9 @@ import random
 import re
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from ckptbuild import progress
 from ckptbuild.errors import Cancelled, Error, Unavailable
-
-T = TypeVar("T")
 
 PAUSES = (0.1, 0.4, 1.5, 4.0, 8.0)  # seconds, at most
 _PATIENCE = 600  # seconds that a server may ask for
@@ -33,7 +30,7 @@ _LASTING = {
 }
 
 
-def persist(request: Callable[[], T], url: str, credentials: str, renew: Callable[[], None] | None = None) -> T:
+def persist[T](request: Callable[[], T], url: str, credentials: str, renew: Callable[[], None] | None = None) -> T:
     """The result of a request that is safe to repeat.
 
     `credentials` tells the user where they come from. `renew` fetches them again, after the first refusal.

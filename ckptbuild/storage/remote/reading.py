@@ -18,8 +18,8 @@ from ckptbuild.storage.base import Stamp, StoredFile
 from ckptbuild.storage.remote.ranges import SLACK, Ranges
 from ckptbuild.storage.threads import in_order, narrow
 
-Fetch = Callable[[memoryview, int], None]  # fills a buffer from an offset
-_Version = tuple[str, Stamp]
+type Fetch = Callable[[memoryview, int], None]  # fills a buffer from an offset
+type _Version = tuple[str, Stamp]
 
 BUDGET = 60 << 20
 _FEW_BUDGET = 40 << 20  # all that a few files need

@@ -12,7 +12,7 @@ from ckptbuild.storage import system
 from ckptbuild.storage.base import File, Stamp
 from ckptbuild.storage.remote.reading import Fetch, RemoteFile
 
-Listing = dict[str, Stamp | None]  # None for a folder
+type Listing = dict[str, Stamp | None]  # None for a folder
 
 _PEERS = 16  # folders listed at once
 _NUMBER = re.compile(r"\d+")
