@@ -31,7 +31,7 @@ def test_it_names_the_extras_own_packages_for_that_interpreter(extra, has_pip, i
 
 
 def test_the_installed_metadata_gives_the_packages():
-    assert {Requirement(line).name for line in extras._requirements("tensorflow")} == {"tensorflow", "gin-config"}
+    assert {Requirement(line).name for line in extras._requirements("tfjs")} == {"tensorflow", "numpy"}
 
 
 @pytest.mark.parametrize("extra", ["tensorflow", "tfjs", "onnx", "tflite"])
@@ -42,8 +42,9 @@ def test_a_python_that_is_too_new_gets_no_command_that_would_fail(extra, stated)
     )
 
 
-def test_tensorflow_gets_no_numpy_that_it_fails_with():
-    (numpy,) = (found for found in map(Requirement, STATED["tensorflow"]) if found.name == "numpy")
+@pytest.mark.parametrize("extra", ["tensorflow", "tfjs", "tflite"])
+def test_tensorflow_gets_no_numpy_that_it_fails_with(extra):
+    (numpy,) = (found for found in map(Requirement, STATED[extra]) if found.name == "numpy")
     assert "2.6.0" not in numpy.specifier
 
 
