@@ -14,9 +14,9 @@ from ckptbuild.options import size_in_bytes
 from ckptbuild.version import __version__
 
 
-class _Colourless(argparse.HelpFormatter):
-    def _set_color(self, *_: object, **__: object) -> None:
-        pass
+class _NoChecks:
+    def __getattr__(self, name: str) -> Callable[..., str]:
+        return lambda *_, **__: ""
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,9 +26,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(self.prog, message, f"see '{self.prog} --help'")
 
-    def _get_validation_formatter(self) -> argparse.HelpFormatter:
-        """It checks each new argument. argparse's own imports what colours and wraps help, which slows every start."""
-        return _Colourless(self.prog, width=80)
+    def _get_validation_formatter(self) -> _NoChecks:
+        """To try out each argument's help, argparse would import what colours and wraps it, at every start."""
+        return _NoChecks()
 
 
 def _checked(name: str, convert: Callable[[str], Any], valid: Callable[[Any], object]) -> Callable[[str], Any]:
