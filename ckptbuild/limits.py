@@ -2,7 +2,7 @@
 
 HEADER_BYTES = 256 << 20  # a header, index, pickle, zip directory or JSON side file; also all names together
 OPCODES = 30_000_000  # in one pickle; a tensor takes about 25
-NESTING = 100  # levels in a pickle or a manifest
+NESTING = 100  # levels in a pickle, a config or a manifest
 NODES = 5_000_000  # containers and tensors in a checkpoint, counted once for each way to reach them
 DISTRIBUTED = 4  # times those opcodes and nodes in torch.distributed's metadata, which lists each rank's share
 TENSORS = 1_000_000

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ckptbuild import progress
+from ckptbuild import limits, progress
 from ckptbuild.errors import BadFile, Error, listing
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.dtypes import UINT8
@@ -38,10 +38,20 @@ def parsed(files: Mapping[str, Tensor], name: str) -> dict[str, Any]:
     """A side file that holds a JSON object; empty if there is no such file."""
     file = files.get(name)
     try:
-        return dict(json.loads(file.load())) if file else {}
+        config = dict(json.loads(file.load())) if file else {}
+        _check_nesting(config)
     except (ValueError, TypeError) as error:
         place = file.file.label if isinstance(file, Stored) else name
         raise BadFile(place, f"not a JSON object ({error})", "mend it or restore it from a copy") from error
+    return config
+
+
+def _check_nesting(value: Any, depth: int = 0) -> None:
+    """`json` reads as many levels as the stack holds, and writing them indented takes the square of that in bytes."""
+    limits.check(depth, limits.NESTING, "levels of nesting")
+    for inner in value.values() if isinstance(value, dict) else value:
+        if isinstance(inner, dict | list):
+            _check_nesting(inner, depth + 1)
 
 
 def with_dtype(files: Mapping[str, Tensor], dtype: str | None) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 from crafted import opcodes, tensor, torch_zip
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from ckptbuild import limits
 from ckptbuild.formats.tensorflow import table, wire
@@ -132,6 +132,17 @@ def test_an_hdf5_string_that_claims_gigabytes_is_an_error(project):
     (project / "input").write_bytes(data.replace(struct.pack("<I", 77) + heap, struct.pack("<I", 3 << 30) + heap))
     code, said = capped(project, "export", "input", "-o", "out.safetensors")
     assert code == 1 and "input: truncated or damaged" in said, said
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_a_config_that_nests_too_deep_is_carried_but_not_rewritten(project, opening, closing):
+    config = f'{{"model_type": "x", "a": {opening * 3000}1{closing * 3000}}}'
+    project.write("input/config.json", config)
+    save_file({"w": np.ones(3, np.float32)}, project / "input/model.safetensors")
+    project.run("average", "input", "-o", "same")
+    assert (project / "same/config.json").read_text() == config
+    said = project.run("average", "input", "--dtype", "float16", "-o", "cast", code=1).err
+    assert re.search(rf"input/config\.json: .*past the limit of {limits.NESTING} levels", said), said
 
 
 def laughs(first, levels=12):
