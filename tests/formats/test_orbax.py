@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from compression import zstd
 from flax import linen, nnx
 from flax.training.train_state import TrainState
 from flax.traverse_util import flatten_dict
@@ -180,6 +181,18 @@ def test_a_chunk_of_another_size_is_an_error(project, count):
         save(project / name, {"w": jnp.ones(size)}, use_ocdbt=False)
     shutil.copy(project / "other/w/0", project / "saved/w/0")
     assert "'w' is incomplete or damaged" in project.run("export", "saved", "-o", "out.safetensors", code=1).err
+
+
+def test_a_chunk_may_have_several_frames_but_no_other_bytes(project):
+    weights = np.random.default_rng(0).random(600_000, np.float32)
+    save(project / "saved", {"w": jnp.asarray(weights)}, use_ocdbt=False)
+    frames = b"".join(zstd.compress(part.tobytes()) for part in np.split(weights, [1, 400_000]))
+    (project / "saved/w/0").write_bytes(frames)
+    project.run("export", "saved", "-o", "out.npz")
+    assert np.array_equal(np.load(project / "out.npz")["w"], weights)
+    for damaged in (frames + b"no frame", frames + zstd.compress(bytes(100 << 20)), frames[:-1]):
+        (project / "saved/w/0").write_bytes(damaged)
+        assert "'w' is incomplete or damaged" in project.run("export", "saved", "-o", "other.npz", code=1).err
 
 
 def test_a_name_cannot_lead_out_of_the_folder(project):

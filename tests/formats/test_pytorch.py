@@ -194,7 +194,7 @@ def test_inputs_that_do_not_match_leave_the_previous_output(project, older, mess
 
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_and_lfs_pointers_are_refused_by_name(project):
-    torch.jit.save(torch.jit.script(network(0)), project / "script.pt")
+    torch.jit._script.script(network(0)).save(str(project / "script.pt"))  # PyTorch has removed the public name
     project.write("lfs.pt", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n")
     assert "TorchScript" in project.run("export", "script.pt", "-o", "x.pt", code=1).err
     assert "git lfs pull" in project.run("export", "lfs.pt", "-o", "x.pt", code=1).err

@@ -70,12 +70,15 @@ def test_a_small_member_takes_one_read():
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize("limit", [10, zipfile.ZIP64_LIMIT], ids=["zip64", "plain"])
-def test_damage_is_refused_unless_zipfile_reads_the_same(monkeypatch, compression, limit):
+def test_damage_is_refused_unless_zipfile_reads_the_same_or_every_member_is_whole(monkeypatch, compression, limit):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", limit)
-    good = zipped({"first": b"12" * 20, "second": b"345" * 9}, compression)
+    good = zipped(contents := {"first": b"12" * 20, "second": b"345" * 9}, compression)
     flipped = (good[:at] + bytes([good[at] ^ 1 << bit]) + good[at + 1 :] for at in range(len(good)) for bit in range(8))
     for data in (*flipped, *(good[:size] for size in range(len(good)))):
         with suppress(BadFile):
             ours = unzipped(data)
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                assert ours == {name: archive.read(name) for name in archive.namelist()}
+            try:
+                with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                    assert ours == {name: archive.read(name) for name in archive.namelist()}
+            except zipfile.BadZipFile:  # it also checks sizes and offsets that nothing depends on
+                assert ours == contents

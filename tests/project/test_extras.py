@@ -37,9 +37,7 @@ def test_the_installed_metadata_gives_the_packages():
 @pytest.mark.parametrize("extra", ["tensorflow", "tfjs", "onnx", "tflite"])
 def test_a_python_that_is_too_new_gets_no_command_that_would_fail(extra, stated):
     assert extras.missing("module", extra, "python", (3, 14), True).remedy.startswith("run: ")
-    assert "no Python after 3.14; set 'python'" in str(
-        extras.missing("module", extra, "python", (3, 15), True)
-    )
+    assert "no Python after 3.14; set 'python'" in str(extras.missing("module", extra, "python", (3, 15), True))
 
 
 @pytest.mark.parametrize("extra", ["tensorflow", "tfjs", "tflite"])

@@ -23,6 +23,7 @@ FILES = {name for form in FORMATS for name in form.opened_first if "." in name}
 EXEMPT = ("runs/", "frameworks/", "api/init.py", "api/mergekit.py")
 # The same word, for something else.
 HOMONYMS = {
+    ("extras.py", "tfjs"),
     ("tensors/kernels/pytorch.py", "torch"),
     ("tensors/distance.py", "parts"),
     ("rules/actions/cluster.py", "parts"),

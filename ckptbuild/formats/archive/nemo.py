@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ckptbuild import limits, progress
 from ckptbuild.errors import BadFile, Unfinished
@@ -50,7 +50,7 @@ def recognise(entry: Entry, head: bytes) -> bool:
     if entry.name.endswith(".nemo"):
         return True
     with suppress(BadFile, ValueError), _opened(entry.open()) as tar:
-        for _, info in zip(range(_SEARCHED_MEMBERS), tar, strict=False):
+        for _, info in zip(range(_SEARCHED_MEMBERS), _headers(tar), strict=False):
             if _path(info) == "model_config.yaml":
                 return True
             if gzipped and info.offset_data + info.size > _SEARCHED_BYTES:
@@ -59,13 +59,15 @@ def recognise(entry: Entry, head: bytes) -> bool:
 
 
 class _Bounded:
-    """`tarfile` reads as much as an archive says that a header has."""
+    """`tarfile` reads as much as an archive says that a header has, in several reads."""
 
     def __init__(self, stream: Any) -> None:
         self.stream, self.seek, self.tell, self.seekable = stream, stream.seek, stream.tell, stream.seekable
+        self.taken = 0  # for the present member's header
 
-    def read(self, size: int = -1) -> Any:
-        limits.check(size, limits.TAR_HEADER_BYTES, "bytes in a tar header")
+    def read(self, size: int) -> Any:
+        self.taken += size
+        limits.check(self.taken, limits.TAR_HEADER_BYTES, "bytes in a tar header")
         return self.stream.read(size)
 
 
@@ -81,6 +83,12 @@ def _opened(file: File) -> "Iterator[TarFile]":
             yield tar
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, OverflowError, RecursionError) as error:
         raise Unfinished(file.label, f"truncated or damaged ({error})", "copy it again, or leave it out") from error
+
+
+def _headers(tar: "TarFile") -> "Iterator[TarInfo]":
+    for info in tar:
+        cast(_Bounded, tar.fileobj).taken = 0
+        yield info
 
 
 def _path(info: "TarInfo") -> str:
@@ -104,8 +112,8 @@ def _members(file: File) -> tuple[dict[str, archive.Member], _Container]:
     members: dict[str, archive.Member] = {}
     container, listed = _Container([], file.read(0, 3) == _GZIP), 0
     with _opened(file) as tar:
-        stream: Any = tar.fileobj
-        for info in tar:
+        stream = cast(_Bounded, tar.fileobj).stream
+        for info in _headers(tar):
             info.pax_headers = {}  # which each member would otherwise keep, however large
             container.headers.append(info)
             limits.check(len(container.headers), limits.MEMBERS, "members")

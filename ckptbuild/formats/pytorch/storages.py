@@ -51,7 +51,7 @@ def _open_zip(file: File) -> Container:
         raise BadFile(
             file.label,
             "a TorchScript archive, which ckptbuild does not read",
-            "save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)",
+            "under an older PyTorch, save its weights with torch.save(torch.jit.load(path).state_dict(), new_path)",
         )
     if archive.members and f"{folder}/data.pkl" not in archive.members:
         raise BadFile(file.label, "a zip archive, but not a PyTorch file", "unpack it, and name the checkpoint inside")
