@@ -43,7 +43,6 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-@_rare_collections()
 def run(
     manifest: Manifest,
     names: Sequence[str],
@@ -53,9 +52,10 @@ def run(
 ) -> list[Outcome]:
     settings = settings._replace(cache=cache_location(settings.cache))
     pinned = [name for name in names if name in manifest.targets]
-    outcomes = engine.build(manifest, manifest.select(names), settings, listener, failures, pinned)
-    if not settings.dry_run:
-        manifest.remember()
+    with _rare_collections():  # as a decorator it would import `inspect`, from Python 3.15
+        outcomes = engine.build(manifest, manifest.select(names), settings, listener, failures, pinned)
+        if not settings.dry_run:
+            manifest.remember()
     return outcomes
 
 

@@ -1,7 +1,6 @@
 """The Python under which a framework's script runs, and what is installed for it."""
 
 import os
-import shutil
 import sys
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,6 +10,8 @@ from ckptbuild.options import Options
 
 
 def find(root: str, options: Options) -> str | None:
+    import shutil  # slow to import, as it loads every compressor
+
     python = os.path.expanduser(options.view(InChild).python or sys.executable)
     return shutil.which(os.path.join(root, python) if os.path.dirname(python) else python)
 

@@ -153,6 +153,7 @@ def test_a_no_op_loads_nothing_heavy_and_opens_no_checkpoint(project):
         from ckptbuild.cli import main
         main(["-q"])
         heavy = {"numpy", "jsonschema", "rich", "llvmlite", "hashlib", "dataclasses", "ckptbuild.tensors"}
+        heavy |= {"inspect", "shutil"}
         print(sorted(heavy & sys.modules.keys()), [path for path in opened if path.endswith((".safetensors", ".bin"))])
     """
     for _ in range(3):

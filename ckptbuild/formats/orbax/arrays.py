@@ -186,7 +186,7 @@ class Array(FileTensor):
         zarr, grid = self._grid()
         chunks = []
 
-        def blocks() -> Generator[bytes | memoryview, None, None]:
+        def blocks() -> Generator[bytes | memoryview]:
             offset = 0
             for corner, shape in grid:
                 chunks.append((corner, shape, offset))
