@@ -1,6 +1,6 @@
 """What is timed: each row is some data, ckptbuild's ways to do a job on it, and the peers' ways."""
 
-from rows import choosing, formats, means, merges, rebuilds, stores
+from rows import choosing, formats, gpu, means, merges, rebuilds, stores
 
 
 def by_data(*subjects):
@@ -12,9 +12,9 @@ def by_data(*subjects):
     return [row for group in groups.values() for row in group]
 
 
-def rows(gpu):
+def rows(with_gpu):
     """The goals that are hardest to meet come first, and get the most time."""
     first = [means.near_the_floor(), means.awkward_shapes(), rebuilds.at_scale(), merges.rows(), means.beyond_memory()]
     rest = [means.rows(), choosing.rows(), rebuilds.rows(), formats.rows(), stores.rows()]
     rest = [row._replace(patience=3) for row in by_data(*rest)]
-    return [*by_data(*first), *rest, *(means.on_a_gpu() if gpu else ())]
+    return [*by_data(*first), *rest, *(gpu.rows() if with_gpu else ())]

@@ -100,10 +100,3 @@ def rows():
     peer = dvc_around_torch(data, 10)._replace(copies=0)  # a checkpoint is three times its weights
     yield Row("mean, optimizer dropped", data, [averaging(optimizer="drop")], [peer])
     yield running(GPT2_PT._replace(count=21))
-
-
-def on_a_gpu():
-    for data in (GPT2_PT, GPT2_SAFETENSORS, Data("1B", "float32", "pt", 3), LARGE_SAFETENSORS):
-        cpu = averaging()._replace(name="ckptbuild on the CPU")
-        peers = [cpu, torch_loop(data, goal=1.5, device="cuda"), torch_loop(data, goal=None)]
-        yield Row("mean on a GPU", data, [averaging("--device", "cuda")], peers, limits={})
