@@ -1,13 +1,10 @@
 """Work spread over the cores, each task with memory that is reused."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextvars import copy_context
-from typing import TypeVar
 
 from ckptbuild.storage import system
-
-T = TypeVar("T")
 
 # More threads would add memory and no speed: reading saturates first.
 THREADS = min(system.cores(), 8)
@@ -47,7 +44,7 @@ def narrow(most: int) -> None:
         _retired.append(None)
 
 
-def spread(tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -> None:
+def spread[T](tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -> None:
     """Do `work` on about `count` tasks, begun in order. After a failure, the earliest task's error is raised."""
     queue = enumerate(tasks)
     taking = threading.Lock()
@@ -88,7 +85,21 @@ def spread(tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int) -
         raise min(failures, key=lambda failure: (isinstance(failure[1], Exception), failure[0]))[1]
 
 
-def _with_scratch(work: Callable[[T, Scratch], None], task: T) -> None:
+def ahead[T, R](work: Callable[[T], R], items: Iterable[T]) -> Generator[R]:
+    """`map`, on a thread that works on the next item while the caller has this one. Close it to wait for that."""
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    pending: list[Future[R]] = []
+    with ThreadPoolExecutor(1) as pool:
+        for item in items:
+            pending.append(pool.submit(copy_context().run, work, item))
+            if len(pending) > 1:
+                yield pending.pop(0).result()
+        if pending:
+            yield pending.pop().result()
+
+
+def _with_scratch[T](work: Callable[[T, Scratch], None], task: T) -> None:
     try:
         scratch = _idle.pop()
     except IndexError:

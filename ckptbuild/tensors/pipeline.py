@@ -37,8 +37,9 @@ def each_block(tensors: Sequence[Tensor], visit: Visit) -> None:
                 scratch.used = 0
 
     count, sums = 1 + sum(tensor.count for tensor in tensors) // BLOCK, list(map(batches.sum_on_gpu, tensors))
-    for tasks, computed in batches.computed(sums, _tasks(tensors)) if any(sums) else [(_tasks(tensors), {})]:
-        spread(tasks, partial(work, computed=computed), count)
+    with batches.computed(sums, _tasks(tensors)) as ready:
+        for tasks, computed in ready:
+            spread(tasks, partial(work, computed=computed), count)
 
 
 def _tasks(tensors: Sequence[Tensor]) -> Iterator[Task]:

@@ -1,5 +1,7 @@
 """A GPU is given many blocks at once. PyTorch's CPU device stands in for one."""
 
+import threading
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -74,3 +76,27 @@ def test_a_full_batch_takes_under_500_calls_for_each_gigabyte(project, gpu, meth
     built(project, METHODS[method])
     (calls,) = gpu.calls
     assert calls / (reads * 2 * batches.ELEMENTS / 1e9) < 500
+
+
+def test_a_full_device_is_an_error_that_leaves_no_output_and_no_thread(project, gpu, monkeypatch):
+    def dispatch(self, function, types, args=(), kwargs=None):
+        if len(self.calls) == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 128.00 MiB.")
+        return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(Counting, "__torch_dispatch__", dispatch)
+    monkeypatch.setattr(batches, "ELEMENTS", 100_000)
+    project.manifest("sources: {run: run}\naverages: {a: {from: run, device: cuda}}")
+    before = set(threading.enumerate())
+    assert "CUDA out of memory; use 'device: cpu'" in project.failure()
+    assert not (project / "build/a.safetensors").exists()
+    assert not [thread for thread in set(threading.enumerate()) - before if "Pool" in thread.name]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("method", METHODS)
+def test_many_batches_on_a_card_give_the_bytes_of_the_cpu(project, gpu, monkeypatch, method):
+    monkeypatch.setattr(kernels, "gpu", lambda device: TorchBackend(device) if device == "cuda" else None)
+    monkeypatch.setattr(batches, "ELEMENTS", 100_000)
+    on_cpu, on_cuda = built(project, METHODS[method])
+    assert on_cpu == on_cuda

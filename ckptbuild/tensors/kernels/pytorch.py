@@ -1,7 +1,10 @@
 """Runs a kernel on a PyTorch device, an operation at a time over a whole batch of blocks, with the CPU's bytes."""
 
+import ctypes
 import operator
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -11,21 +14,40 @@ from ckptbuild.extras import require
 from ckptbuild.tensors.dtypes import FLOAT64, DType
 from ckptbuild.tensors.kernels.value import Numbers, Value, Variant
 
+_REMEDY = "use 'device: cpu' or '--device cpu'"
+
+
+def _start_cuda(index: int) -> None:
+    """Make the context that PyTorch will use. If this fails, so will PyTorch, with a message."""
+    with suppress(OSError):
+        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), index):
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
+
 
 class TorchBackend:
     def __init__(self, name: str) -> None:
+        if name.startswith("cuda"):  # this takes about as long as importing PyTorch
+            threading.Thread(target=_start_cuda, args=[int(name.partition(":")[2] or 0)]).start()
         self.torch = torch = require("torch", "torch")
         self.device = torch.device(name)
         if self.device.type == "cuda" and (self.device.index or 0) >= (found := torch.cuda.device_count()):
-            raise Error(
-                f"device '{name}': PyTorch sees {found} CUDA devices here", "use 'device: cpu' or '--device cpu'"
-            )
-        # Pinning memory starts CUDA on the first device, unless it has been started on another.
-        torch.empty(1, device=self.device)
+            raise Error(f"device '{name}': PyTorch sees {found} CUDA devices here", _REMEDY)
+        with self._reported():  # pinning memory starts CUDA on the first device, unless it has been started on another
+            torch.empty(1, device=self.device)
+
+    @contextmanager
+    def _reported(self) -> Iterator[None]:
+        """A trainer may hold all of the device's memory."""
+        try:
+            yield
+        except (self.torch.OutOfMemoryError, self.torch.AcceleratorError) as error:
+            raise Error(f"device '{self.device}': {str(error).splitlines()[0].partition('. ')[0]}", _REMEDY) from error
 
     def buffer(self, size: int) -> Any:
         """A NumPy array of bytes that the device can copy at full speed. PyTorch reuses the memory."""
-        return self.torch.empty(size, dtype=self.torch.uint8, pin_memory=self.device.type == "cuda").numpy()
+        with self._reported():
+            return self.torch.empty(size, dtype=self.torch.uint8, pin_memory=self.device.type == "cuda").numpy()
 
     def run(
         self, variant: Variant, inputs: Sequence[Any], counts: Sequence[int], scalars: Sequence[Numbers], out: Any
@@ -35,12 +57,13 @@ class TorchBackend:
         The kernel gives an output and a condition. Returns the blocks in which some element meets that.
         """
         (kernel, dtypes, constants), torch, batch = variant, self.torch, _Batch(self, counts)
-        copies = (torch.from_numpy(array).to(self.device, non_blocking=True) for array in inputs)
-        elements = [batch.value(data.view(getattr(torch, t.name)), t) for data, t in zip(copies, dtypes, strict=True)]
-        result, condition = kernel(elements, list(map(batch.scalar, zip(*scalars, strict=True))), *constants)
-        assert isinstance(result, Value) and isinstance(condition, Value)
-        torch.from_numpy(out).copy_(result.data.view(torch.uint8))
-        return set(batch.owners()[condition.data].unique().tolist()) if condition.data.any() else set()
+        with self._reported():
+            copies = (torch.from_numpy(array).to(self.device, non_blocking=True) for array in inputs)
+            elements = [batch.value(x.view(getattr(torch, t.name)), t) for x, t in zip(copies, dtypes, strict=True)]
+            result, condition = kernel(elements, list(map(batch.scalar, zip(*scalars, strict=True))), *constants)
+            assert isinstance(result, Value) and isinstance(condition, Value)
+            torch.from_numpy(out).copy_(result.data.view(torch.uint8))
+            return set(batch.owners()[condition.data].unique().tolist()) if condition.data.any() else set()
 
 
 class _Batch:
