@@ -24,7 +24,7 @@ def paired(value: Any, typed: Any) -> Any:
     if isinstance(value, dict) and isinstance(typed, dict):
         return {key: paired(inner, typed[key]) for key, inner in value.items()}
     if isinstance(value, list) and isinstance(typed, list):
-        return list(map(paired, value, typed))
+        return list(map(paired, value, typed, strict=False))
     if type(value) is not str or value == typed:
         return value
     filled = Filled(value)

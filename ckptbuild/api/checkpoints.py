@@ -61,7 +61,7 @@ class CheckpointFile(Mapping[str, "NDArray[Any]"]):
         self.metrics: Mapping[str, float] = MappingProxyType(metrics)
         self.tensors: Mapping[str, TensorInfo] = MappingProxyType({n: info_of(i) for n, i in self._items.items()})
 
-    def __getitem__(self, name: str) -> "NDArray[Any]":
+    def __getitem__(self, name: str) -> "NDArray[Any]":  # noqa: UP037  `inspect` would fail to find it
         tensor = self._items[name].tensor
         try:
             return _array(tensor, self.tensors[name].shape)
@@ -86,7 +86,7 @@ def open_checkpoint(path: str | os.PathLike[str], *, key: str | Sequence[str] | 
     return CheckpointFile(Inspection(os.fspath(path)).newest(), listed(key))
 
 
-def _array(tensor: Tensor, shape: tuple[int, ...]) -> "NDArray[Any]":
+def _array(tensor: Tensor, shape: tuple[int, ...]) -> NDArray[Any]:
     import numpy as np
 
     from ckptbuild.tensors.arrays import values

@@ -37,7 +37,7 @@ class Gauge:
             if not pairs or any(first.shape != second.shape for first, second in pairs):
                 return None, "has other names or shapes"
             l2, norm, *_ = total(distances(pairs))
-        except (Error, OSError):
+        except Error, OSError:
             return None, "unreadable"
         if not math.isfinite(l2 + norm):
             return None, "not finite"

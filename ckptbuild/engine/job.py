@@ -202,7 +202,7 @@ class Job:
         self.conclude(record, "restored" if hit else "built")
         return self.fail(result.failure) if result.failure else None
 
-    def _restore(self, cache: "Cache", plan: Build, staged: str) -> "tuple[Record, Sealed] | None":
+    def _restore(self, cache: Cache, plan: Build, staged: str) -> tuple[Record, Sealed] | None:
         if not cache.knows(plan.inputs, self.workspace.memo) and plan.streams:
             return None  # the key would take as much reading as the action
         if not (hit := cache.restore(self._cache_key(plan), staged)):
@@ -216,7 +216,7 @@ class Job:
         names: Any = {"summary": plan.summary, "output": plan.output.label, "recipe": self.target.recipe}
         return stored | names | {"inputs": self._rows(plan.inputs, stored["inputs"])}, sealed
 
-    def _act(self, plan: Build, staged: str) -> "tuple[Record, Sealed, Result]":
+    def _act(self, plan: Build, staged: str) -> tuple[Record, Sealed, Result]:
         from ckptbuild.engine import publish
 
         started = time.time_ns()
@@ -328,7 +328,7 @@ class Job:
                 self._verify(self.plan)  # a file that changed under us explains whatever went wrong
             except InputChanged as change:
                 error = change
-            except (Error, OSError):
+            except Error, OSError:
                 pass
         if isinstance(error, Error):
             message = str(error)

@@ -150,7 +150,7 @@ class Retention:
         try:
             with Progress().active():  # what a reader remarks on is not about this build
                 return rule.is_unchanged(Context(self.workspace, self.settings, {}), old.record, row, entry)
-        except (Error, OSError):
+        except Error, OSError:
             return False
 
 

@@ -111,7 +111,7 @@ class Rank(NamedTuple):
 class Context(NamedTuple):
     """What a rule may know when it plans."""
 
-    workspace: "Workspace"
+    workspace: Workspace
     settings: Settings
     outputs: Mapping[str, Entry]  # of the targets that it comes after
 

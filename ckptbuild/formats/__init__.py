@@ -51,16 +51,16 @@ def average_suffixes() -> list[str]:
     return ["", *(suffix for one in FORMATS if not one.converter for suffix in (*one.suffixes[:1], *one.own_suffixes))]
 
 
-def components(checkpoint: "Checkpoint") -> Sequence[Component]:
+def components(checkpoint: Checkpoint) -> Sequence[Component]:
     """The checkpoints that it consists of. Most have none."""
     return checkpoint.native if checkpoint.native and checkpoint.format and named(checkpoint.format).composite else []
 
 
-def composite(checkpoint: "Checkpoint") -> Composite | None:
+def composite(checkpoint: Checkpoint) -> Composite | None:
     return cast(Composite, named(checkpoint.format).code) if components(checkpoint) else None
 
 
-def strings_of(tensor: "Tensor") -> list[bytes] | None:
+def strings_of(tensor: Tensor) -> list[bytes] | None:
     """The elements of a tensor of strings, whose bytes are as its format stores them."""
     from ckptbuild.formats.tensorflow import opaque
 
@@ -109,7 +109,7 @@ def is_listed_shard(entry: Entry) -> bool:
     return shards.index_of(entry) is not None
 
 
-def read(entry: Entry) -> "Checkpoint":
+def read(entry: Entry) -> Checkpoint:
     """Open a checkpoint of any format. A folder that no format recognises is taken for the parts of one."""
     if entry.is_folder() and (entry / UNFINISHED).exists():
         raise Unfinished(
@@ -126,7 +126,7 @@ def read(entry: Entry) -> "Checkpoint":
     return checkpoint
 
 
-def _rest(checkpoint: "Checkpoint", entry: Entry, need: "Need") -> "Checkpoint":
+def _rest(checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
     with translating(entry):
         rest = cast(Completing, named(checkpoint.format).code).rest(checkpoint, entry, need)
         _check_size(rest, entry)
@@ -138,7 +138,7 @@ def check_dtype(form: Format, options: Options) -> None:
         raise Error(f"the format {form.name} cannot store {dtype}", "remove 'dtype', or choose another format")
 
 
-def _check_size(checkpoint: "Checkpoint", entry: Entry) -> None:
+def _check_size(checkpoint: Checkpoint, entry: Entry) -> None:
     """Compression, views, ties and overlapping ranges each let a small file stand for a large output."""
     limits.check(len(checkpoint.items), limits.TENSORS, "tensors")
     tensors = [item.tensor for item in checkpoint.items.values()] + list(checkpoint.files.values())
@@ -146,7 +146,7 @@ def _check_size(checkpoint: "Checkpoint", entry: Entry) -> None:
     limits.check_expansion(sum([tensor.count * tensor.dtype.size for tensor in tensors]), stored)
 
 
-def layout(name: str, checkpoint: "Checkpoint", options: Options | None = None) -> "Layout":
+def layout(name: str, checkpoint: Checkpoint, options: Options | None = None) -> Layout:
     """Where the bytes of a checkpoint go in a format. `options` are the target's manifest keys."""
     from dataclasses import replace
 

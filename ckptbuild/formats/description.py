@@ -84,34 +84,34 @@ class Code(Protocol):
     def recognise(self, entry: Entry, head: bytes) -> bool:
         """By content, cheaply, and also when the rest is missing. `head` is the start of a file, or empty."""
 
-    def read(self, entry: Entry) -> "Checkpoint":
+    def read(self, entry: Entry) -> Checkpoint:
         """Checks every bound, and reads no tensor data."""
 
-    def layout(self, checkpoint: "Checkpoint", options: Options) -> "Layout":
+    def layout(self, checkpoint: Checkpoint, options: Options) -> Layout:
         """`checkpoint.native` is that of its own reader, or None for bare tensors."""
 
 
 class Structured(Protocol):
     """The module of a format whose exports keep some of their input's structure."""
 
-    def export(self, checkpoint: "Checkpoint", items: "Mapping[str, Item]", options: Flattening) -> "Layout | None":
+    def export(self, checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattening) -> Layout | None:
         """`items` are the chosen weights, under their own keys. None asks for a flat export."""
 
-    def also_read(self, checkpoint: "Checkpoint", chosen: Collection[str]) -> list[str]:
+    def also_read(self, checkpoint: Checkpoint, chosen: Collection[str]) -> list[str]:
         """The keys of what its export holds beside those."""
 
 
 class Completing(Protocol):
     """The module of a format whose own average holds more than `read` gives."""
 
-    def rest(self, checkpoint: "Checkpoint", entry: Entry, need: "Need") -> "Checkpoint":
+    def rest(self, checkpoint: Checkpoint, entry: Entry, need: Need) -> Checkpoint:
         """The further items, files and notices. The keys of those items begin with a slash."""
 
 
 class Component(NamedTuple):
     place: str  # its path in the folder
     name: str  # what `key` calls it
-    checkpoint: "Checkpoint"
+    checkpoint: Checkpoint
     is_folder: bool
 
     def key(self, inner: str) -> str:
@@ -121,10 +121,10 @@ class Component(NamedTuple):
 class Composite(Protocol):
     """The module of a format whose checkpoints consist of others. Their `native` is a list of `Component`s."""
 
-    def is_tree(self, checkpoint: "Checkpoint") -> bool:
+    def is_tree(self, checkpoint: Checkpoint) -> bool:
         """Whether its export to a folder has a place for each component."""
 
-    def export(self, checkpoint: "Checkpoint", items: "Mapping[str, Item]", options: Flattening) -> "Layout":
+    def export(self, checkpoint: Checkpoint, items: Mapping[str, Item], options: Flattening) -> Layout:
         """That export. `items` are the chosen weights, under their own keys."""
 
 

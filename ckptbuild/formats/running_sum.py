@@ -54,7 +54,7 @@ def trailer(index: dict[str, Any]) -> bytes:
     return text + digests.of_bytes(text).encode() + len(text).to_bytes(8, "little")
 
 
-def sums_of(entry: Entry, rows: list[Any]) -> "dict[str, Tensor]":
+def sums_of(entry: Entry, rows: list[Any]) -> dict[str, Tensor]:
     from ckptbuild.tensors.crc import CRC32
     from ckptbuild.tensors.dtypes import DTYPES
     from ckptbuild.tensors.sources import Stored
@@ -92,13 +92,13 @@ def write_output(entry: Entry, path: str) -> None:
     layout.write(files, path)
 
 
-def _mean(entry: Entry, name: str, total: "Tensor", divisor: float, dtype: Any) -> "Tensor":
+def _mean(entry: Entry, name: str, total: Tensor, divisor: float, dtype: Any) -> Tensor:
     from ckptbuild.tensors.sums import Formula, Sum
 
     return Sum(name, [total], Formula([entry.label], [1.0], float(divisor), subtotal=True, allow_nonfinite=True), dtype)
 
 
-def read(entry: Entry) -> "Checkpoint":
+def read(entry: Entry) -> Checkpoint:
     """The average that it holds."""
     import tempfile
     import weakref
@@ -114,7 +114,7 @@ def read(entry: Entry) -> "Checkpoint":
     return checkpoint
 
 
-def _sums_alone(entry: Entry, index: dict[str, Any]) -> "Checkpoint":
+def _sums_alone(entry: Entry, index: dict[str, Any]) -> Checkpoint:
     from ckptbuild.tensors.checkpoint import Checkpoint, Item, Role
 
     decay, debias = index["terms"]["method"][1] or (1.0, True)

@@ -43,7 +43,7 @@ def _check_program(program: Entry) -> None:
     file = program.open()
     try:
         whole = 2 in wire.record(wire.LazyBytes(file, 0, file.size))
-    except (ValueError, IndexError):
+    except ValueError, IndexError:
         whole = False
     if not whole:
         raise Unfinished(program, "truncated or damaged", "copy it again, or leave it out")

@@ -52,7 +52,7 @@ class Manifest(Project):
             found += [target for group in matching for target in self.groups[group]]
         return list(dict.fromkeys(found)) if names else list(self.targets)
 
-    def with_absent_runs(self) -> "Manifest":
+    def with_absent_runs(self) -> Manifest:
         """With the lock's targets for the runs that a matrix's glob does not find here. Those cannot be built."""
         targets, groups = dict(self.targets), dict(self.groups)
         for name, record in Lock(Entry.at(self.home.root, self.home.lock)).targets.items():

@@ -65,7 +65,7 @@ def revive(root: str, record: Record, values: Mapping[str, str]) -> Rule | None:
         names |= {path: Source([path]) for path in listed(options.get("from")) if "/" in path}
         kind = _kind(Declared((), record["rule"].partition("/")[0], options, options, {}))
         rule = kind(Declaration("", root, options, record["recipe"], {}, names))
-    except (Error, LookupError, TypeError, ValueError, AttributeError):  # another release's, or edited by hand
+    except Error, LookupError, TypeError, ValueError, AttributeError:  # another release's, or edited by hand
         return None
     return rule if rule.rule == record["rule"] else None
 

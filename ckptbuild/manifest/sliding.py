@@ -36,7 +36,7 @@ def expanded(project: Project, rules: Mapping[str, Rule], expansion: Expansion) 
             try:
                 with suppress(TooFew), Progress().active():
                     own |= {end: {} for end in rule.window_ends(context)}
-            except (Error, OSError):
+            except Error, OSError:
                 failed = True
         ends[name] = sorted(own)
         windows[name] = {_name(name, end): _window(one, end, own[end]) for end in ends[name]}

@@ -59,7 +59,7 @@ class Method(Options):
         """Whether an element that is the same in every input stays so."""
         return True
 
-    def combine(self, name: str, tensors: "Sequence[Tensor]", dtype: "DType", formula: "Formula") -> "Tensor":
+    def combine(self, name: str, tensors: Sequence[Tensor], dtype: DType, formula: Formula) -> Tensor:
         """One tensor of the result. `formula` has the weights and the divisor."""
         from ckptbuild.tensors.sums import Sum
 

@@ -14,7 +14,7 @@ class Dare(Thinned):
 
     seed: int = option("Another seed keeps other elements.", 0)
 
-    def thinning(self, name: str, tensors: "Sequence[Tensor]") -> "Thinning":
+    def thinning(self, name: str, tensors: Sequence[Tensor]) -> Thinning:
         from ckptbuild.tensors.merges import Drawn
 
         return Drawn(name, self.densities(len(tensors) - 1), self.seed)

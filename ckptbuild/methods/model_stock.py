@@ -28,12 +28,12 @@ class ModelStock(Method):
             raise TooFew("model_stock takes at least 2 checkpoints beside the base", "add one to 'from'")
         return super().weights(count)
 
-    def combine(self, name: str, tensors: "Sequence[Tensor]", dtype: "DType", formula: "Formula") -> "Tensor":
+    def combine(self, name: str, tensors: Sequence[Tensor], dtype: DType, formula: Formula) -> Tensor:
         from dataclasses import replace
 
         from ckptbuild.tensors.merges import Angled, Cosines
 
-        def weigh(cosines: Cosines) -> "Formula":
+        def weigh(cosines: Cosines) -> Formula:
             count, cosine = len(tensors) - 1, math.fsum(cosines.values()) / len(cosines)
             divisor = 1 + (count - 1) * cosine
             t = count * cosine / divisor if abs(divisor) >= 1e-6 else 0.0

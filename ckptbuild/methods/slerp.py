@@ -31,12 +31,12 @@ class Slerp(Varying):
     def divisor(self, weights: Sequence[float]) -> float:
         return 1.0
 
-    def combine(self, name: str, tensors: "Sequence[Tensor]", dtype: "DType", formula: "Formula") -> "Tensor":
+    def combine(self, name: str, tensors: Sequence[Tensor], dtype: DType, formula: Formula) -> Tensor:
         from dataclasses import replace
 
         from ckptbuild.tensors.merges import Angled, Cosines
 
-        def weigh(cosines: Cosines) -> "Formula":
+        def weigh(cosines: Cosines) -> Formula:
             if abs(cosines[0, 1]) > _PARALLEL:
                 return formula
             angle = math.acos(cosines[0, 1])

@@ -29,10 +29,10 @@ class TaskArithmetic(Weighing):
     def plain_shares(self, count: int) -> list[float]:
         return [self.scale * share for share in super().plain_shares(count)]
 
-    def thinning(self, name: str, tensors: "Sequence[Tensor]") -> "Thinning | None":
+    def thinning(self, name: str, tensors: Sequence[Tensor]) -> Thinning | None:
         return None
 
-    def combine(self, name: str, tensors: "Sequence[Tensor]", dtype: "DType", formula: "Formula") -> "Tensor":
+    def combine(self, name: str, tensors: Sequence[Tensor], dtype: DType, formula: Formula) -> Tensor:
         from ckptbuild.tensors.merges import Update, Updated
 
         thinning = self.thinning(name, tensors)

@@ -15,7 +15,7 @@ class Ties(Thinned):
     elects = True
     rereads = True
 
-    def thinning(self, name: str, tensors: "Sequence[Tensor]") -> "Thinning | None":
+    def thinning(self, name: str, tensors: Sequence[Tensor]) -> Thinning | None:
         from ckptbuild.tensors.merges import Largest
 
         densities = self.densities(len(tensors) - 1)

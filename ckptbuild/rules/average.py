@@ -94,7 +94,7 @@ class Average(Streaming):
     def method_name(self) -> str:
         return environment.typed(self.options.method)
 
-    def work(self, context: Context, members: Sequence[Member], form: Format) -> "Averaging":
+    def work(self, context: Context, members: Sequence[Member], form: Format) -> Averaging:
         from ckptbuild.adapters.join import is_factored
         from ckptbuild.rules.actions.averaging import Averaging
         from ckptbuild.rules.actions.joining import Joining

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ckptbuild.rules.streaming import Streaming
 
 
-def find(rule: "Streaming", context: Context, members: Sequence[Member]) -> list[Member]:
+def find(rule: Streaming, context: Context, members: Sequence[Member]) -> list[Member]:
     """The base of these inputs, or nothing where the rule has none."""
     if not (name := rule.options.base):
         return []
@@ -39,7 +39,7 @@ def find(rule: "Streaming", context: Context, members: Sequence[Member]) -> list
     return [base._replace(run=base.run._replace(source=source))]
 
 
-def _refuse_output(rule: "Streaming", context: Context, path: str) -> None:
+def _refuse_output(rule: Streaming, context: Context, path: str) -> None:
     """The manifest does not show what `auto` stands for, so neither the order of targets nor their outputs heed it."""
     folder = os.path.realpath(path)
     for output, name in () if is_url(path) else context.workspace.owners.items():

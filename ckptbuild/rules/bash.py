@@ -46,7 +46,7 @@ class Slot(NamedTuple):
 class SimpleCommand:
     """A simple command. Its words have their quotes removed."""
 
-    def __init__(self, pipeline: list["SimpleCommand"]) -> None:
+    def __init__(self, pipeline: list[SimpleCommand]) -> None:
         self.pipeline = pipeline
         self.subshell = ""  # a name that begins with that of each subshell around it
         self.words: list[str] = []
@@ -100,7 +100,7 @@ class Syntax:
 
 
 class _Reader:
-    def __init__(self, found: Syntax, text: str, outer: "_Reader | None" = None, *, document: bool = False) -> None:
+    def __init__(self, found: Syntax, text: str, outer: _Reader | None = None, *, document: bool = False) -> None:
         self.found, self.text, self.at = found, text, 0
         self.nested = outer is not None  # the text is not the script's own, so it cannot be edited
         self.in_document: bool = document or bool(outer and outer.in_document)

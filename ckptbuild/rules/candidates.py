@@ -54,7 +54,7 @@ def ranked(rows: list[Row], best: Best) -> list[Row]:
     return sorted(scored, key=lambda row: row["scores"][best.metric] * (1 if best.mode == "min" else -1))
 
 
-def of_evaluation(context: Context, user: str, evaluation: "Rule") -> Iterator[tuple[Member | None, Row]]:
+def of_evaluation(context: Context, user: str, evaluation: Rule) -> Iterator[tuple[Member | None, Row]]:
     """Each row that has scores, with its checkpoint if that is still there or can be made again."""
     workspace = context.workspace
     record, found = workspace.lock.targets[evaluation.name], dict[str, dict[str, Member]]()

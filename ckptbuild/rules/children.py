@@ -105,7 +105,7 @@ def _turn(context: Context) -> Iterator[None]:
         yield
 
 
-def _stop(child: "subprocess.Popen[bytes]") -> None:
+def _stop(child: subprocess.Popen[bytes]) -> None:
     """Ask its whole process group to end, and then insist."""
     if sys.platform == "win32":
         child.kill()

@@ -106,7 +106,7 @@ class Export(Streaming):
 
     def work(
         self, context: Context, members: Sequence[Member], form: Format, variables: list[str] | None = None
-    ) -> "Exporting":
+    ) -> Exporting:
         from ckptbuild.rules.actions.exporting import Converting, Exporting
 
         if form.converter and not form.converter.called:

@@ -267,7 +267,7 @@ class _Shell:
             self.variables |= {name: value for name, value in child.variables.items() if not name.isdigit()}
         return True
 
-    def child(self, caller: str, home: str, arguments: list[str]) -> "_Shell":
+    def child(self, caller: str, home: str, arguments: list[str]) -> _Shell:
         child = _Shell(self.search, home, self.folders, (*self.callers, caller))
         child.variables = {name: value for name, value in self.variables.items() if not name.isdigit()}
         child.variables |= {str(number): [word] for number, word in enumerate(arguments, 1)}

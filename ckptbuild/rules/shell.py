@@ -42,7 +42,7 @@ class Script(str):
     references: list[str]
     template: str  # the text, with a slot for each other piece, numbered by its place in `pieces`
 
-    def __new__(cls, pieces: Sequence[Piece]) -> "Script":
+    def __new__(cls, pieces: Sequence[Piece]) -> Script:
         if any("\0" in "".join(piece) for piece in pieces):
             raise Error("a command holds a NUL character, which bash cannot take", "remove it")
         template = "".join([piece if isinstance(piece, str) else slot(index) for index, piece in enumerate(pieces)])

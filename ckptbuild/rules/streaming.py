@@ -51,7 +51,7 @@ class Streaming(Rule):
     def keys(self, member: Member) -> list[str]:
         return list(self._keys or member.source.key)
 
-    def work(self, context: Context, members: Sequence[Member], form: Format) -> "Work":
+    def work(self, context: Context, members: Sequence[Member], form: Format) -> Work:
         """The action. Asking for it loads the tensor code, which a build with nothing to do never needs."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class Streaming(Rule):
             notes["commit"] = commit
         return Input(member.entry, topic=digests.of_value(reading), measure=measure, origin=member.origin, **notes)
 
-    def run(self, context: Context, members: Sequence[Member], work: "Work", staged: str) -> dict[str, Any]:
+    def run(self, context: Context, members: Sequence[Member], work: Work, staged: str) -> dict[str, Any]:
         checkpoints = open_all([member.save for member in members])
         if self.options.base and self.options.unrelated != "allow":
             from ckptbuild.adapters import identity

@@ -105,7 +105,7 @@ class _Scan:
     def kind(self, entry: Entry) -> str:
         try:
             return self.memo.recall(bystanders.KIND, entry, files.kind)
-        except (Unfinished, InputChanged):  # it vanished, or is growing
+        except Unfinished, InputChanged:  # it vanished, or is growing
             return ""
 
     def is_run(self, entry: Entry) -> bool:

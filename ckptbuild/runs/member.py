@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 class Member(NamedTuple):
-    save: "Save"
+    save: Save
     run: Run
     step: int | None = None
     epoch: int | None = None  # as its name has it
@@ -53,7 +53,7 @@ class Member(NamedTuple):
 
 
 class LeftOut(NamedTuple):
-    save: "Save"
+    save: Save
     state: str  # unfinished, repeat, no weights, other model or abandoned
     reason: str = ""  # for a notice, where the user might expect it to count
 
@@ -63,7 +63,7 @@ def paths(*choices: Iterable[Member]) -> list[dict[str, Any]]:
     return [{"path": [member.entry.label for member in members]} for members in choices]
 
 
-def folder_of(saves: Iterable["Save"]) -> str:
+def folder_of(saves: Iterable[Save]) -> str:
     """The innermost that holds them all."""
     return common_prefix([os.path.dirname(save.entry.path) + os.sep for save in saves]).rpartition(os.sep)[0]
 

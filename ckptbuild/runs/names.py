@@ -83,7 +83,7 @@ class Name(NamedTuple):
         """Equal for the checkpoints of one run."""
         return self.folder, self.scheme.words, tuple([self.pieces[2 * i + 1] for i in self.scheme.identity])
 
-    def without_clocks(self) -> "Name":
+    def without_clocks(self) -> Name:
         """As a name whose number is only a part of it, as in model_2."""
         return self._replace(
             scheme=self.scheme._replace(clocks={}, bare=False, identity=tuple(self.scheme.clocks.values()))

@@ -41,13 +41,13 @@ class Save:
         self.known: Facts | None = None
         self.damage: BadFile | None = None  # so that a damaged file is parsed once
 
-    def copy(self) -> "Save":
+    def copy(self) -> Save:
         """For another target, which sees and opens it by itself."""
         other = Save(Entry(self.entry.path, self.entry.label, dict(self.entry.seen)), self.memo)
         other.known, other.damage = self.known, self.damage
         return other
 
-    def open(self) -> "Checkpoint":
+    def open(self) -> Checkpoint:
         """Targets that have it open at the same time share one, and so its blocks and its digests."""
         if self.opened is None:
             shared = self.memo.shared.setdefault(self.entry.path, _Opening())
@@ -61,7 +61,7 @@ class Save:
     def alone(self) -> AbstractContextManager[object]:
         return self.memo.shared.setdefault(self.entry.path, _Opening()).lock  # type: ignore[no-any-return]
 
-    def recall[T](self, topic: str, compute: Callable[["Checkpoint"], T], *, hold: bool = False) -> T:
+    def recall[T](self, topic: str, compute: Callable[[Checkpoint], T], *, hold: bool = False) -> T:
         """Something derived from the checkpoint. `hold` keeps it open, for one that is likely to be read."""
         key = f"{topic} {self.entry.path}"
         value: T | None = self.memo.get(key, self.entry.seen)
@@ -99,12 +99,12 @@ class Save:
     def trainer(self) -> Trainer:
         return trainers.BY_NAME[self.stored().trainer]
 
-    def has_tensors_of(self, other: "Save") -> bool:
+    def has_tensors_of(self, other: Save) -> bool:
         """By their names and shapes. One of the two may have further state dicts, such as an EMA copy."""
         ours, theirs = set(self.stored().models), set(other.stored().models)
         return ours <= theirs or theirs <= ours
 
-    def is_unrelated_to(self, other: "Save") -> bool:
+    def is_unrelated_to(self, other: Save) -> bool:
         key = f"unrelated {self.entry.path} {other.entry.path}"
         if (unrelated := self.memo.get(key)) is None:
             from ckptbuild.tensors import origins
@@ -113,8 +113,8 @@ class Save:
             self.memo.put(key, unrelated, self.entry.seen | other.entry.seen)
         return bool(unrelated)
 
-    def has_weights_of(self, other: "Save") -> bool:
-        def compute(topic: str, checkpoint: "Checkpoint") -> object:
+    def has_weights_of(self, other: Save) -> bool:
+        def compute(topic: str, checkpoint: Checkpoint) -> object:
             from ckptbuild.runs import likeness
 
             return likeness.sample(checkpoint) if topic == "sample" else likeness.weights(checkpoint)
@@ -126,10 +126,10 @@ class Save:
             return False
 
 
-def open_all(saves: Sequence[Save]) -> list["Checkpoint"]:
+def open_all(saves: Sequence[Save]) -> list[Checkpoint]:
     """Check and open them. Those at URLs wait for their headers side by side."""
 
-    def opened(save: Save) -> "Checkpoint":
+    def opened(save: Save) -> Checkpoint:
         save.facts(hold=True)
         return save.open()
 

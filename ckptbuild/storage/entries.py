@@ -104,7 +104,7 @@ class RealPaths(dict[str, str]):
         return self[path[:cut]] + path[cut:]
 
 
-def verify(entries: Iterable["Entry"]) -> None:
+def verify(entries: Iterable[Entry]) -> None:
     """Raise if anything seen through these entries has changed since."""
     refresh()
     for entry in entries:
@@ -112,7 +112,7 @@ def verify(entries: Iterable["Entry"]) -> None:
             raise InputChanged(entry.label)
 
 
-def upload_json(entry: "Entry", value: object) -> None:
+def upload_json(entry: Entry, value: object) -> None:
     """Put a small file in any store, where it appears whole or not at all."""
     store_of(entry.path).upload(json.dumps(value).encode(), entry.path)
 
@@ -128,7 +128,7 @@ class Entry:
         self.seen: Seen = {} if seen is None else seen
 
     @classmethod
-    def at(cls, root: str, path: str) -> "Entry":
+    def at(cls, root: str, path: str) -> Entry:
         """The entry for a path that the user typed in the project at `root`."""
         if type(path) is str and _PLAIN.fullmatch(path) and path[0] != "/":
             return cls(f"{root.rstrip('/')}/{path}", path)
@@ -140,7 +140,7 @@ class Entry:
     def __str__(self) -> str:
         return self.label
 
-    def __truediv__(self, name: str) -> "Entry":
+    def __truediv__(self, name: str) -> Entry:
         """A path inside this folder. The name may come from a file, so it may not lead out."""
         if ".." in name.replace("\\", "/").split("/") or os.path.isabs(name) or "\0" in name or not name:
             raise BadFile(self, f"it names {name!r}, which is not inside its folder", "restore it from a copy")
@@ -157,20 +157,20 @@ class Entry:
         return str(environment.expand(self.label))
 
     @property
-    def parent(self) -> "Entry":
+    def parent(self) -> Entry:
         if _is_remote_root(self.path):
             return self
         name = os.path.basename(self.label)  # a variable may stand for any number of folders
         label = f"{self.label}/.." if name in (".", "..") or environment.names(name) else os.path.dirname(self.label)
         return Entry(os.path.dirname(self.path), label or ".", self.seen)
 
-    def plus(self, suffix: str) -> "Entry":
+    def plus(self, suffix: str) -> Entry:
         """The sibling whose name is this one's and `suffix`."""
         if _is_remote_root(self.path):  # its sibling would be another bucket
             return self / suffix
         return Entry(self.path + suffix, self.label + suffix, self.seen)
 
-    def afresh(self) -> "Entry":
+    def afresh(self) -> Entry:
         """The same path, with nothing seen yet."""
         return Entry(self.path, self.label)
 
@@ -200,7 +200,7 @@ class Entry:
     def names(self) -> list[str]:
         return store_of(self.path).names(self.path) if self.is_folder() else []
 
-    def files(self, skip: Callable[["Entry"], bool] = lambda entry: False) -> dict[str, "Entry"]:
+    def files(self, skip: Callable[[Entry], bool] = lambda entry: False) -> dict[str, Entry]:
         """Every file below this folder, by relative name."""
         found: dict[str, Entry] = {}
         for name in self.names():

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-_seat: ContextVar["list[Gathering] | None"] = ContextVar("gathering", default=None)
+_seat: ContextVar[list[Gathering] | None] = ContextVar("gathering", default=None)
 
 
 class Gathering:

@@ -34,7 +34,7 @@ class Memo:
             with open(self.path or "", "rb") as file:
                 stored = json.load(file)
             return stored["entries"] if stored["version"] == __version__ else {}
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             return {}
 
     def get(self, key: str, seen: Seen | None = None) -> Any:

@@ -55,7 +55,7 @@ class Sink:
         descriptor = system.open_direct(paths[0], size) if worthwhile else None
         self.direct = None if descriptor is None else DirectWriter(descriptor, self._after_direct)
 
-    def __enter__(self) -> "Sink":
+    def __enter__(self) -> Sink:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:

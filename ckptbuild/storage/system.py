@@ -21,10 +21,6 @@ OPEN_FLAGS: int = getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _seeking = threading.Lock()
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
-
-
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     if POSITIONAL:
         return os.preadv(descriptor, [buffer], offset)
@@ -131,6 +127,6 @@ def try_lock(descriptor: int) -> bool:
             import fcntl
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
+    except BlockingIOError, PermissionError:
         return False
     return True

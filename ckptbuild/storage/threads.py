@@ -1,5 +1,6 @@
 """Work spread over the cores, each task with memory that is reused."""
 
+import os
 import threading
 from collections.abc import Callable, Generator, Iterable
 from contextvars import copy_context
@@ -7,7 +8,7 @@ from contextvars import copy_context
 from ckptbuild.storage import system
 
 # More threads would add memory and no speed: reading saturates first.
-THREADS = min(system.cores(), 8)
+THREADS = min(os.process_cpu_count() or 1, 8)
 PAGE = 4096
 
 
@@ -64,7 +65,7 @@ def spread[T](tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int
         except BaseException as error:
             failures.append((index, error))
 
-    def assist(busy: "threading.Lock") -> None:
+    def assist(busy: threading.Lock) -> None:
         with busy:
             serve(helping=True)
 

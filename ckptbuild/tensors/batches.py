@@ -18,9 +18,9 @@ from ckptbuild.tensors.tensor import BLOCK, Tensor
 ELEMENTS = 1 << 24  # in a batch. On the device, each step of a kernel takes up to 8 bytes for each.
 BYTES = 1 << 28  # of all its inputs
 
-Task = list[tuple[int, int, int]]  # blocks, each as the index of its tensor, its start and its stop
-Results = dict[object, memoryview]
-Computed = tuple[Iterable[Task], Results]
+type Task = list[tuple[int, int, int]]  # blocks, each as the index of its tensor, its start and its stop
+type Results = dict[object, memoryview]
+type Computed = tuple[Iterable[Task], Results]
 
 
 class _Block(NamedTuple):
@@ -67,7 +67,7 @@ def _batches(sums: Sequence[Sum | None], tasks: Iterable[Task]) -> Iterator[tupl
     yield batch, blocks
 
 
-def _prepared(batch: tuple[list[Task], list[_Block]]) -> tuple[list[Task], list["_Group"]]:
+def _prepared(batch: tuple[list[Task], list[_Block]]) -> tuple[list[Task], list[_Group]]:
     tasks, blocks = batch
     calls: dict[_Block, Call] = {}
     # This may take passes over whole tensors, which all threads share.
@@ -79,13 +79,13 @@ def _prepared(batch: tuple[list[Task], list[_Block]]) -> tuple[list[Task], list[
     return tasks, [_Group(variant, scalars) for variant, scalars in groups.items()]
 
 
-def _read(batch: tuple[list[Task], list["_Group"]]) -> tuple[list[Task], list["_Group"]]:
+def _read(batch: tuple[list[Task], list[_Group]]) -> tuple[list[Task], list[_Group]]:
     for group in batch[1]:
         group.read()
     return batch
 
 
-def _computed(batch: tuple[list[Task], list["_Group"]]) -> Computed:
+def _computed(batch: tuple[list[Task], list[_Group]]) -> Computed:
     return batch[0], {block: data for group in batch[1] for block, data in group.compute().items()}
 
 

@@ -31,7 +31,7 @@ class Item(NamedTuple):
     def summable(self) -> bool:
         return self.tensor.dtype.floating and not self.packed and not self.unit
 
-    def holding(self, tensor: Tensor) -> "Item":
+    def holding(self, tensor: Tensor) -> Item:
         """As `_replace(tensor=tensor)`, in a third of the time."""
         return tuple.__new__(Item, (tensor, *self[1:]))
 
@@ -62,7 +62,7 @@ class Checkpoint:
     has_optimizer: bool = True  # False once dropped: a writer then leaves out the optimizer's other state too
     omits_optimizer: bool = False  # whether it was joined from ranks, whose optimizer state no output can hold
     # What only an output in its own format needs. It is opened on demand, and is no part of any other output's recipe.
-    rest: "Callable[[Need], Checkpoint] | None" = None
+    rest: Callable[[Need], Checkpoint] | None = None
     around: Callable[..., Any] | None = None  # given the result, its layout and the options, adds the trainer's files
     # What `once` has worked out. A changed copy starts with none.
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)

@@ -17,7 +17,7 @@ from ckptbuild.tensors.kernels.value import INT32, Call, Numbers, Value
 from ckptbuild.tensors.sums import Formula, Sum
 from ckptbuild.tensors.tensor import Tensor
 
-Cosines = Mapping[tuple[int, int], float]
+type Cosines = Mapping[tuple[int, int], float]
 
 
 class Thinning(Protocol):

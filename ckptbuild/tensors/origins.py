@@ -185,7 +185,7 @@ def _compare(matrices: _Matrices, pairs: Sequence[tuple[int, int]]) -> list[_Lik
     found: list[list[tuple[float, int]]] = [[] for _ in pairs]
     frozen = [0 for _ in pairs]
     with ThreadPoolExecutor(1 if spent else _MATRICES) as pool:  # small reads from a bucket wait side by side
-        for batch in batched(order, _MATRICES):
+        for batch in batched(order, _MATRICES, strict=False):
             if all(len(own) >= _MATRICES for own in found):
                 break
             for name, results in zip(batch, pool.map(correlations, batch), strict=True):

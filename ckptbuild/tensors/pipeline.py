@@ -12,7 +12,7 @@ from ckptbuild.tensors.batches import Results, Task
 from ckptbuild.tensors.sources import sources_of
 from ckptbuild.tensors.tensor import BLOCK, Tensor
 
-Visit = Callable[[int, int, memoryview], None]
+type Visit = Callable[[int, int, memoryview], None]
 
 _SMALL = 1 << 14  # below this many elements a block costs more in Python than in arithmetic
 _interpreting = threading.Lock()

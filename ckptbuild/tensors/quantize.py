@@ -50,7 +50,7 @@ class Affine(NamedTuple):
     scale: float
 
     @classmethod
-    def over(cls, span: Range, top: int) -> "Affine":
+    def over(cls, span: Range, top: int) -> Affine:
         """Spread 0..top over a range, shifted by up to half a step so that zero is exact."""
         if span.low == span.high:
             return cls(span.low, 1.0)

@@ -111,7 +111,7 @@ class Stored(FileTensor):
         self.offset = offset
 
     @classmethod
-    def whole(cls, file: File) -> "Stored":
+    def whole(cls, file: File) -> Stored:
         """All of a file, as bytes."""
         return cls(UINT8, (file.size,), file, 0)
 

@@ -234,7 +234,7 @@ def compute_ahead(sums: Iterable[Sum], start: int, stop: int, scratch: Scratch) 
                     scratch.held[tensor, start, stop] = out
 
 
-Combine = Callable[[str, Sequence[Tensor], DType, Formula], Tensor]
+type Combine = Callable[[str, Sequence[Tensor], DType, Formula], Tensor]
 
 
 class Sums:

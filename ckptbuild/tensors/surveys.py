@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import add
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ckptbuild import progress
 from ckptbuild.storage.threads import Scratch
@@ -17,9 +17,8 @@ from ckptbuild.tensors.dtypes import EXPONENT, FLOAT32, FLOAT64, DType, real
 from ckptbuild.tensors.kernels.value import INT32, Blocks, Call, Counted, Numbers, Summed, Value
 from ckptbuild.tensors.tensor import BLOCK, Tensor
 
-T = TypeVar("T")
-Span = tuple[int, int]
-Pairs = tuple[tuple[int, int], ...]
+type Span = tuple[int, int]
+type Pairs = tuple[tuple[int, int], ...]
 
 _HELD = 8  # whole blocks at once. With more tensors, a part of each block is taken at a time.
 
@@ -47,7 +46,7 @@ def differences(elements: Sequence[Value]) -> list[Value]:
     return [other - base for other in others]
 
 
-class _Pass(Generic[T]):
+class _Pass[T]:
     """Each thread that asks for the answer does `work` on the spans that are left, and the last one concludes."""
 
     def __init__(
@@ -117,7 +116,7 @@ class Products:
                 self.waiting[span[0]] = span[1], found
                 while self.reached in self.waiting:
                     self.reached, found = self.waiting.pop(self.reached)
-                    self.totals = list(map(add, self.totals, found))
+                    self.totals = list(map(add, self.totals, found, strict=True))
 
 
 def magnitude(difference: Value) -> Value:

@@ -35,7 +35,7 @@ class Tensor(ABC):
     __slots__ = ("count", "dtype", "inputs", "shape")
     refuses_nans = False  # whether it looks for them as it computes, so that a copy need not be scanned
 
-    def __init__(self, dtype: DType, shape: Shape, inputs: Sequence["Tensor"] = ()) -> None:
+    def __init__(self, dtype: DType, shape: Shape, inputs: Sequence[Tensor] = ()) -> None:
         self.dtype = dtype
         self.shape = shape
         self.count = math.prod(shape)

@@ -48,7 +48,7 @@ class View(Tensor):
     def seekable(self) -> bool:
         return self.contiguous and self.base.seekable
 
-    def over(self, base: Tensor) -> "View":
+    def over(self, base: Tensor) -> View:
         """The same view of another tensor."""
         return View(base, self.shape, self.offset, self.strides, tied=self.tied)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from compression import zstd
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from compression import zstd
 from flax import linen, nnx
 from flax.training.train_state import TrainState
 from flax.traverse_util import flatten_dict

@@ -56,7 +56,7 @@ LISTS = {
 @pytest.mark.parametrize(("make", "tensors"), LISTS.values(), ids=LISTS)
 def test_weights_beside_the_state_dict_are_averaged_and_not_exported(project, make, tensors):
     result, saved = averaged(project, lambda seed: {"model": network(seed).state_dict(), "ema": make(seed), "n": seed})
-    expected = map(mean, *(tensors(one["ema"]) for one in saved))
+    expected = map(mean, *(tensors(one["ema"]) for one in saved), strict=True)
     torch.testing.assert_close(tensors(result["ema"]), list(expected), rtol=0, atol=0)
     assert "left out: ema" in exported(project, saved[1])
     assert_is(project, network(1))

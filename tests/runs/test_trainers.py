@@ -74,7 +74,7 @@ def is_of(row, saved):
 
 def assert_inputs(target, expected):
     assert len(target["inputs"]) == len(expected)
-    assert all(map(is_of, target["inputs"], expected)), (target["inputs"], expected)
+    assert all(map(is_of, target["inputs"], expected, strict=True)), (target["inputs"], expected)
 
 
 def read(path, name):

@@ -22,7 +22,7 @@ _ROWS, _COLUMNS = 12, 24
 class _Box:
     column: int
     nodes: list[Node]  # none where it only keeps a way clear for an edge
-    inputs: list["_Box"] = field(default_factory=list)
+    inputs: list[_Box] = field(default_factory=list)
     place: float = 0  # of its middle, along its column
 
     def room(self, size: int) -> int:

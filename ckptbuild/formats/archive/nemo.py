@@ -39,7 +39,7 @@ _SEARCHED_MEMBERS, _SEARCHED_BYTES = 100, 64 << 20  # of an archive that is not 
 
 
 class _Container(NamedTuple):
-    headers: "list[TarInfo]"
+    headers: list[TarInfo]
     gzipped: bool
 
 
@@ -72,7 +72,7 @@ class _Bounded:
 
 
 @contextmanager
-def _opened(file: File) -> "Iterator[TarFile]":
+def _opened(file: File) -> Iterator[TarFile]:
     import gzip
     import tarfile
 
@@ -85,13 +85,13 @@ def _opened(file: File) -> "Iterator[TarFile]":
         raise Unfinished(file.label, f"truncated or damaged ({error})", "copy it again, or leave it out") from error
 
 
-def _headers(tar: "TarFile") -> "Iterator[TarInfo]":
+def _headers(tar: TarFile) -> Iterator[TarInfo]:
     for info in tar:
         cast(_Bounded, tar.fileobj).taken = 0
         yield info
 
 
-def _path(info: "TarInfo") -> str:
+def _path(info: TarInfo) -> str:
     return posixpath.normpath(info.name)
 
 
@@ -148,7 +148,7 @@ def _pieces(stream: Any, size: int) -> Iterator[bytes]:
         yield piece
 
 
-def _header(info: "TarInfo", size: int) -> bytes:
+def _header(info: TarInfo, size: int) -> bytes:
     import tarfile
 
     info = copy.copy(info)

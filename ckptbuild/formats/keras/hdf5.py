@@ -34,7 +34,7 @@ class Hdf5Node(NamedTuple):
     dtype: Any = None  # of a dataset
     content: Hdf5Value | None = None  # of a dataset that is no tensor, such as a vocabulary
 
-    def without(self, name: str) -> "Hdf5Node":
+    def without(self, name: str) -> Hdf5Node:
         return self._replace(attributes={key: value for key, value in self.attributes.items() if key != name})
 
 

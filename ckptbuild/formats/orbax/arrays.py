@@ -70,7 +70,7 @@ class TreeFolder:
                 self.folder, f"'{name}' is incomplete or damaged ({fact})", "copy it again, or leave it out"
             ) from error
 
-    def arrays(self) -> Iterator[tuple[Path, "Array"]]:
+    def arrays(self) -> Iterator[tuple[Path, Array]]:
         tensorstore = require("tensorstore", "orbax")
         metadata = self.metadata
         if not any(map(is_array, metadata["tree_metadata"].values())):
@@ -154,7 +154,7 @@ class Array(FileTensor):
         with _decoding:
             yield self._bytes(tuple(slice(low, low + size) for low, size in zip(corner, shape, strict=True)))
 
-    def _value(self, zarr: dict[str, Any], corner: Shape, shape: Shape) -> "_ValueStream | None":
+    def _value(self, zarr: dict[str, Any], corner: Shape, shape: Shape) -> _ValueStream | None:
         """A chunk's stored bytes, if they are its elements in order, plain or under zstd."""
         usual = zarr and (zarr["compressor"] or {"id": "zstd"})["id"] == "zstd" and zarr["order"] == "C"
         if not usual or ">" in zarr["dtype"] or tuple(zarr["chunks"]) != shape:

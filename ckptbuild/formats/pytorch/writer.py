@@ -71,7 +71,7 @@ def _like_input(checkpoint: Checkpoint) -> list[Part]:
     return _archive(native.root, _TensorPickler(checkpoint.label, tensors, native.protocol, dropped))
 
 
-def _archive(root: Any, pickler: "_TensorPickler") -> list[Part]:
+def _archive(root: Any, pickler: _TensorPickler) -> list[Part]:
     first = [("archive/data.pkl", [pickler.dump(root)]), ("archive/byteorder", [b"little"])]
     storages = ((f"archive/data/{key}", [tensor]) for tensor, key in pickler.keys.items())
     return zips.lay_out(chain(first, storages, [("archive/version", [b"3\n"])]))

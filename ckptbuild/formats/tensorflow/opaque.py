@@ -47,7 +47,7 @@ class _CheckedOpaque(Stored):
         try:
             for run in self._summed(wire.LazyBytes(self.file, self.offset, self.count)):
                 checksum = crc32.iscsi(run, checksum)
-        except (ValueError, IndexError, struct.error):
+        except ValueError, IndexError, struct.error:
             checksum = ~self.stored
         super().finish(digest, checksum)
 

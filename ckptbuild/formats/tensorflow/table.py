@@ -133,6 +133,6 @@ def dump(pairs: dict[bytes, bytes]) -> bytes:
         out.extend(block + masked(CRC32C.compute(bytes(block))))
         return handle
 
-    listing = [(run[-1][0], add(run)) for run in batched(sorted(pairs.items()), _ROWS)]
+    listing = [(run[-1][0], add(run)) for run in batched(sorted(pairs.items()), _ROWS, strict=False)]
     handles = add([]) + add(listing)
     return bytes(out) + handles.ljust(_FOOTER - len(_MAGIC), b"\0") + _MAGIC

@@ -38,13 +38,13 @@ def recognise(entry: Entry, head: bytes) -> bool:
     return bool(_START.match(head) or _manifest_in(entry))
 
 
-def read(entry: Entry) -> "Checkpoint":
+def read(entry: Entry) -> Checkpoint:
     from ckptbuild.formats.tfjs import reader
 
     return reader.read(entry.label, _manifest_in(entry) or entry)
 
 
-def layout(checkpoint: "Checkpoint", options: Options) -> "Layout":
+def layout(checkpoint: Checkpoint, options: Options) -> Layout:
     from ckptbuild.formats.tfjs import writer
 
     return writer.layout(checkpoint, options, MANIFEST)

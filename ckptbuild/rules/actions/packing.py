@@ -51,7 +51,7 @@ def pack(file: FileLayout) -> tuple[bytes, list[Version]] | None:
 
     try:
         Packer(packed := io.BytesIO()).dump((file, read))
-    except (pickle.PicklingError, TypeError, ValueError):
+    except pickle.PicklingError, TypeError, ValueError:
         return None
     return packed.getvalue(), versions
 

@@ -29,7 +29,7 @@ class _Connection:
             if not (self.client or self.failed):
                 try:
                     self.client = distributed.Client(self.address, timeout=CONNECT_SECONDS, set_as_default=False)
-                except (OSError, ValueError):
+                except OSError, ValueError:
                     self.failed = True
             if self.failed:
                 raise Unavailable(self.address, "no Dask scheduler answers there", "check --scheduler")

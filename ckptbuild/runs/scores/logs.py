@@ -38,7 +38,7 @@ class Log:
     def interval(self, column: str) -> float | None:
         return min((b - a for a, b in pairwise(sorted(self.at(column)))), default=None)
 
-    def resumes(self, other: "Log") -> bool:
+    def resumes(self, other: Log) -> bool:
         """Whether it starts later than another, and logs as often."""
         return any(
             min(self.at(clock)) > min(other.at(clock))

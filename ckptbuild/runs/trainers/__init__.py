@@ -34,7 +34,7 @@ TRAINERS = (
 BY_NAME = {trainer.name: trainer for trainer in TRAINERS}
 
 
-def describe(checkpoint: "Checkpoint", entry: Entry) -> Facts:
+def describe(checkpoint: Checkpoint, entry: Entry) -> Facts:
     from ckptbuild.runs import likeness
 
     trainer = next(trainer for trainer in TRAINERS if trainer.recognise(Opened(checkpoint, entry)))

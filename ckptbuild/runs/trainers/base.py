@@ -24,7 +24,7 @@ _MOST_METRICS = 200
 
 
 class Opened(NamedTuple):
-    checkpoint: "Checkpoint"
+    checkpoint: Checkpoint
     entry: Entry
 
 
@@ -88,7 +88,7 @@ class Trainer:
         """The steps and scores of the run so far, where a checkpoint has them."""
         return ()
 
-    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: Log) -> tuple[str, int] | None:
         """The column of a log that has its clock, and the checkpoint's value in it. None if it cannot tell."""
         return None
 

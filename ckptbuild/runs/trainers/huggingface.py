@@ -108,7 +108,7 @@ class HuggingFace(Trainer):
 
         return member.save.memo.recall(f"history {metric}", member.entry.afresh(), read)
 
-    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: Log) -> tuple[str, int] | None:
         step = member.save.stored().step
         return ("step", step) if step is not None and "step" in log.clocks else None
 

@@ -34,7 +34,7 @@ class Keras(Trainer):
     def typed(self, name: str) -> str:
         return re.sub(r"^train/epoch_", "", re.sub(r"^validation/epoch_", "val_", name))
 
-    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: Log) -> tuple[str, int] | None:
         epoch = member.step if member.run.clock == "told" and member.epoch is None else member.number
         if not epoch:
             return None

@@ -57,7 +57,7 @@ class Lightning(Trainer):
         versions = [folder / "lightning_logs" / name for name in (folder / "lightning_logs").names()]
         return [*(place / "metrics.csv" for place in (folder, *versions)), folder]
 
-    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: Log) -> tuple[str, int] | None:
         """A table of the user's own has no `epoch` beside its `step`, or has the checkpoints' steps."""
         step = member.save.stored().more.get("logged_at")
         own = not log.columns or (log.clocks == {"step", "epoch"} and os.path.basename(log.label) == "metrics.csv")

@@ -45,6 +45,6 @@ class Ultralytics(Trainer):
     def logs(self, member: Member) -> Sequence[Entry]:
         return [member.entry.afresh().parent.parent / "results.csv"]
 
-    def moment(self, member: Member, log: "Log") -> tuple[str, int] | None:
+    def moment(self, member: Member, log: Log) -> tuple[str, int] | None:
         epoch = member.save.stored().epoch
         return None if epoch is None else ("epoch" if log.columns else "step", epoch + 1)

@@ -40,7 +40,7 @@ def persist[T](request: Callable[[], T], url: str, credentials: str, renew: Call
         progress.current().advance(0)
         try:
             return request()
-        except (Error, Cancelled):
+        except Error, Cancelled:
             raise
         except Exception as error:
             text, kind, told = str(error), type(error).__name__, _told_to_wait(error)

@@ -79,7 +79,7 @@ class _Shared:
             self.leaving.remove(chunk)
             self.held -= chunk.size
 
-    def touch(self, file: "RemoteFile", size: int) -> None:
+    def touch(self, file: RemoteFile, size: int) -> None:
         """Count a read, and take the windows from files that are no longer read, as after a failed job."""
         self.clock += size
         self.active[file] = self.clock
@@ -89,7 +89,7 @@ class _Shared:
         while self.clock - self.active[oldest := next(iter(self.active))] > BUDGET + len(self.active) * _LAG:
             oldest.close_window()
 
-    def leave(self, file: "RemoteFile") -> None:
+    def leave(self, file: RemoteFile) -> None:
         self.active.pop(file, None)
         if len(self.active) <= _CROWD:
             in_order.clear()

@@ -16,7 +16,7 @@ def run(variant: Variant, blocks: Blocks, scalars: Numbers, outs: Blocks) -> Num
 
 
 @cache
-def _compiled(variant: Variant, scalars: int, outs: int) -> "Kernel":
+def _compiled(variant: Variant, scalars: int, outs: int) -> Kernel:
     from ckptbuild.tensors.kernels.llvm import compiled, compiling
 
     with compiling:  # of the threads that come at once, only the first compiles
@@ -24,7 +24,7 @@ def _compiled(variant: Variant, scalars: int, outs: int) -> "Kernel":
 
 
 @cache
-def gpu(device: str) -> "TorchBackend | None":
+def gpu(device: str) -> TorchBackend | None:
     # `auto` is the CPU: reading is the limit, and no measured size repays starting CUDA (docs/scale.md).
     if device in ("cpu", "auto"):
         return None

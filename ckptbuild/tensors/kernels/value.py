@@ -9,7 +9,7 @@ INT32, BOOL = DTYPES["int32"], DTYPES["bool"]
 LANES, ROWS = 16, 128  # they fix the order of a sum, and so its bits
 
 
-def _binary(operation: str, dtype: DType | None = None) -> Callable[["Value", "Value | float"], "Value"]:
+def _binary(operation: str, dtype: DType | None = None) -> Callable[[Value, Value | float], Value]:
     return lambda left, right: left.apply(operation, dtype or left.dtype, right)
 
 
@@ -19,7 +19,7 @@ class Value:
     def __init__(self, compute: Callable[..., Any], data: Any, dtype: DType) -> None:
         self.compute, self.data, self.dtype = compute, data, dtype  # the first two are the back end's
 
-    def apply(self, operation: str, dtype: DType, *others: "Value | float") -> "Value":
+    def apply(self, operation: str, dtype: DType, *others: Value | float) -> Value:
         operands = (other.data if isinstance(other, Value) else other for other in others)
         return Value(self.compute, self.compute(operation, self.dtype, dtype, self.data, *operands), dtype)
 
@@ -27,37 +27,35 @@ class Value:
     __and__, __or__, equals = _binary("and_"), _binary("or_"), _binary("eq", BOOL)
     __lt__, __le__, __gt__, __xor__ = _binary("lt", BOOL), _binary("le", BOOL), _binary("gt", BOOL), _binary("xor")
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> Value:
         return self.apply("invert", self.dtype)
 
-    def __rshift__(self, places: int) -> "Value":
+    def __rshift__(self, places: int) -> Value:
         """Zeros come in from the left."""
         return self.apply("rshift", self.dtype, places) & (1 << 8 * self.dtype.size - places) - 1 if places else self
 
-    def where(self, condition: "Value", otherwise: "Value | float") -> "Value":
+    def where(self, condition: Value, otherwise: Value | float) -> Value:
         return self.apply("where", self.dtype, condition, otherwise)
 
-    def shortcut(
-        self, dtype: DType, quick: Callable[[], tuple["Value", "Value"]], full: Callable[[], "Value"]
-    ) -> "Value":
+    def shortcut(self, dtype: DType, quick: Callable[[], tuple[Value, Value]], full: Callable[[], Value]) -> Value:
         """What `full` gives. `quick` gives a value, and the condition under which that may be something else."""
         return Value(self.compute, self.compute("shortcut", dtype, dtype, quick, full), dtype)
 
-    def position(self) -> "Value":
+    def position(self) -> Value:
         """The element's index in its block."""
         return self.apply("position", INT32)
 
-    def is_finite(self) -> "Value":
+    def is_finite(self) -> Value:
         return (self.bits() & EXPONENT[self.dtype]) < EXPONENT[self.dtype]
 
-    def to(self, dtype: DType) -> "Value":
+    def to(self, dtype: DType) -> Value:
         """As another floating type, ties to even. A 16-bit type is reached through float32, as in PyTorch.
 
         A scalar that is a whole number can also become an integer, whose arithmetic wraps around.
         """
         return self if dtype == self.dtype else self.apply("convert", dtype)
 
-    def bits(self) -> "Value":
+    def bits(self) -> Value:
         """The same bits, as a signed integer."""
         return self.apply("view", DTYPES[f"int{8 * self.dtype.size}"])
 
@@ -82,7 +80,7 @@ class Counted(NamedTuple):
 # A kernel, the dtypes of its input blocks, and its constants. `kernel(elements, float64 scalars, *constants)` returns a
 # value for each output block, and then any to reduce over the block: a condition, to whether some element meets it,
 # or a `Summed`. Kernels with a `Summed` or a `Counted` run only on the CPU.
-Variant = tuple[Callable[..., Sequence[Value | Summed | Counted]], tuple[DType, ...], tuple[object, ...]]
-Blocks = Sequence[memoryview]
-Numbers = Sequence[float]
-Call = tuple[Variant, Numbers]  # with its scalars
+type Variant = tuple[Callable[..., Sequence[Value | Summed | Counted]], tuple[DType, ...], tuple[object, ...]]
+type Blocks = Sequence[memoryview]
+type Numbers = Sequence[float]
+type Call = tuple[Variant, Numbers]  # with its scalars
