@@ -13,9 +13,9 @@ from functools import partial
 from ckptbuild import limits
 from ckptbuild.errors import BadFile
 from ckptbuild.formats import zip_directory
-from ckptbuild.formats.spool import spooled
 from ckptbuild.formats.zip_directory import END, LOCATOR, UTF8, WIDE, WIDE_END, Member
 from ckptbuild.storage.base import File, Window
+from ckptbuild.storage.spool import spooled
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.crc import CRC32, Crc
 from ckptbuild.tensors.dtypes import UINT8, DType

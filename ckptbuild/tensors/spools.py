@@ -1,10 +1,9 @@
 """Keeps a remote tensor in a temporary file while a merge passes over it several times, so that it is fetched once."""
 
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from typing import IO
 
+from ckptbuild.storage.spool import Room, reserved
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors.sources import sources_of
 from ckptbuild.tensors.tensor import Tensor
@@ -18,37 +17,32 @@ def around(inputs: Sequence[Tensor], make: Callable[[Sequence[Tensor]], Tensor])
 
 
 class _Spooled(Tensor):
-    __slots__ = ("file", "lock", "missing", "released", "starts")
+    __slots__ = ("lock", "missing", "released", "room", "starts")
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.dtype, tensor.shape, (tensor,))
-        self.file: IO[bytes] | None = None
+        self.room: Room | None = None
         self.starts: set[int] = set()  # of the spans that the first pass has written
         self.missing, self.released, self.lock = self.count, False, threading.Lock()
 
     def read(self, start: int, stop: int, scratch: Scratch) -> memoryview:
         size = self.dtype.size
         with self.lock:
-            if self.file and not self.missing:
-                data = scratch.take((stop - start) * size)
-                self.file.seek(start * size)
-                data[:] = self.file.read(len(data))
+            if self.room and not self.missing:
+                self.room.read_into(data := scratch.take((stop - start) * size), start * size)
                 return data
         data = self.inputs[0].read(start, stop, scratch)
         with self.lock:
             if not self.released and start not in self.starts:
-                self.file = self.file or tempfile.TemporaryFile()  # noqa: SIM115
-                self.file.seek(start * size)
-                self.file.write(data)
+                self.room = self.room or reserved(self.nbytes)
+                self.room.write(data, start * size)
                 self.starts.add(start)
                 self.missing -= stop - start
         return data
 
     def release(self) -> None:
         with self.lock:
-            if self.file:
-                self.file.close()
-            self.file, self.released = None, True
+            self.room, self.released = None, True
 
 
 class _Releasing(Tensor):

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import sys
+import tempfile
 import threading
 
 import pytest
@@ -16,6 +17,8 @@ import ckptbuild
 from ckptbuild.errors import InputChanged
 from ckptbuild.storage.entries import Entry
 from ckptbuild.storage.remote import aws
+from ckptbuild.tensors import kernels
+from ckptbuild.tensors.kernels.pytorch import TorchBackend
 
 MIB = 1 << 20
 STEPS = (100, 200, 300)
@@ -83,6 +86,27 @@ def test_a_merge_fetches_its_inputs_once(keys, runs, bucket, project, local, pro
     merged = built(project, f"{bucket.url}/run", options.format(f"{bucket.url}/run"))
     assert merged == local(runs / "safetensors", options.format(runs / "safetensors"))
     assert sum(len(request.span) for request in proxy.requests) < 1.3 * 3 * len(merged[""])
+
+
+def test_a_merge_of_many_tensors_on_a_gpu_keeps_few_files_open(bucket, project, proxy, monkeypatch):
+    """A batch passes over all of its tensors before it writes any."""
+    base = {f"{layer}.weight": torch.randn(100) for layer in range(100)}
+    for name in ("base", "run/step-1", "run/step-2"):
+        save_file({key: value + 0.05 * torch.randn(100) for key, value in base.items()}, project / "model.safetensors")
+        bucket.put(f"{name}.safetensors", (project / "model.safetensors").read_bytes())
+    files, counts, make = [], [], tempfile.TemporaryFile
+
+    def counted(*args, **options):
+        files.append(make(*args, **options))
+        counts.append(sum(not file.closed for file in files))
+        return files[-1]
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", counted)
+    monkeypatch.setattr(kernels, "gpu", {"cuda": TorchBackend("cpu")}.get)
+    options = f"method: ties, density: 0.3, base: '{bucket.url}/base.safetensors'"
+    on_gpu = built(project, f"{bucket.url}/run", options, "--device", "cuda")
+    assert max(counts) <= 32 and all(file.closed for file in files)
+    assert on_gpu == built(project, f"{bucket.url}/run", options, "--force")
 
 
 def test_unrelated_models_are_refused_from_a_small_sample(bucket, project, proxy):

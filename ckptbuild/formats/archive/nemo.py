@@ -20,10 +20,10 @@ from ckptbuild.errors import BadFile, Unfinished
 from ckptbuild.formats import archive
 from ckptbuild.formats.archive import rest as rest
 from ckptbuild.formats.inner import Inner
-from ckptbuild.formats.spool import spooled
 from ckptbuild.options import Options
 from ckptbuild.storage.base import File, Window
 from ckptbuild.storage.entries import Entry
+from ckptbuild.storage.spool import spooled
 from ckptbuild.tensors.checkpoint import Checkpoint
 from ckptbuild.tensors.layout import CustomFile, FileLayout, Layout, Part, size_of, write
 from ckptbuild.tensors.sources import Stored

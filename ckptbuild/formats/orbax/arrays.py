@@ -12,8 +12,8 @@ from typing import Any
 from ckptbuild import progress
 from ckptbuild.errors import BadFile, Error, Unfinished
 from ckptbuild.extras import require
-from ckptbuild.formats.spool import spooled
 from ckptbuild.storage.entries import Entry, is_url, verify
+from ckptbuild.storage.spool import spooled
 from ckptbuild.storage.threads import Scratch
 from ckptbuild.tensors import layout
 from ckptbuild.tensors.dtypes import DTYPES, DType

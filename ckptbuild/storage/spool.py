@@ -1,4 +1,4 @@
-"""Temporary room on the disk for what is compressed, since tensors are read in any order.
+"""Temporary room on the disk for what is compressed or remote, since tensors are read in any order.
 
 The files have no names, so a kill leaves nothing behind. Each goes with the last range in it.
 """
@@ -27,27 +27,39 @@ class _Spool(File):
             raise OSError("a temporary file ends early")
 
 
+class Room(Window):
+    """A range of a temporary file."""
+
+    file: _Spool
+
+    def write(self, data: memoryview, offset: int) -> None:
+        while data:
+            count = system.write_at(self.file.descriptor, data, self.offset + offset)
+            data, offset = data[count:], offset + count
+
+
 _spools: list[weakref.ref[_Spool]] = []
 _reserving = threading.Lock()
 
 
-def spooled(label: str, size: int, blocks: Iterable[bytes | memoryview]) -> File:
-    """The blocks as one file. Raises EOFError if they hold fewer than `size` bytes; they may not hold more."""
+def reserved(size: int) -> Room:
     with _reserving:
         alive = [spool for reference in _spools if (spool := reference())]
         if len(alive) < _MOST_FILES:
             alive.append(_Spool())
         _spools[:] = map(weakref.ref, alive)
         spool = alive[-1]
-        del alive  # or the others would stay until this one is written
         spool.size += size
-        window = Window(spool, spool.size - size, size)
-    window.label, offset = label, window.offset
+        return Room(spool, spool.size - size, size)
+
+
+def spooled(label: str, size: int, blocks: Iterable[bytes | memoryview]) -> File:
+    """The blocks as one file. Raises EOFError if they hold fewer than `size` bytes; they may not hold more."""
+    room, offset = reserved(size), 0
+    room.label = label
     for block in blocks:
-        rest = memoryview(block)
-        while rest:
-            count = system.write_at(spool.descriptor, rest, offset)
-            rest, offset = rest[count:], offset + count
-    if offset != window.offset + size:
+        room.write(data := memoryview(block), offset)
+        offset += data.nbytes
+    if offset != size:
         raise EOFError("it ends early")
-    return window
+    return room
