@@ -82,8 +82,11 @@ def spread[T](tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int
         for busy in locks:  # a thread whose `join` was interrupted may pass for ended
             with busy:
                 pass
-    if failures:
-        raise min(failures, key=lambda failure: (isinstance(failure[1], Exception), failure[0]))[1]
+    try:
+        if failures:
+            raise min(failures, key=lambda failure: (isinstance(failure[1], Exception), failure[0]))[1]
+    finally:
+        failures.clear()  # or their tracebacks make a cycle, which keeps the tasks' buffers until a collection
 
 
 def ahead[T, R](work: Callable[[T], R], items: Iterable[T]) -> Generator[R]:

@@ -1,6 +1,9 @@
 """No task outlives `spread`, whose caller goes on to close the files and give up the buffers that tasks write to."""
 
+import gc
 import threading
+import weakref
+from functools import partial
 
 import pytest
 
@@ -31,3 +34,18 @@ def test_a_failure_between_tasks_waits_for_those_that_have_begun(monkeypatch, ca
         threads.spread(range(3), work, 3)
     returned.set()
     assert ended and not any(ended)
+
+
+def test_a_failure_frees_what_its_tasks_held_without_a_collection():
+    def work(task, scratch, buffer):
+        raise OSError
+
+    held = weakref.ref(buffer := memoryview(bytes(8)))
+    gc.disable()
+    try:
+        with pytest.raises(OSError):
+            threads.spread(range(3), partial(work, buffer=buffer), 3)
+        del buffer
+        assert held() is None
+    finally:
+        gc.enable()
