@@ -40,7 +40,7 @@ def parsed(files: Mapping[str, Tensor], name: str) -> dict[str, Any]:
     try:
         config = dict(json.loads(file.load())) if file else {}
         _check_nesting(config)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         place = file.file.label if isinstance(file, Stored) else name
         raise BadFile(place, f"not a JSON object ({error})", "mend it or restore it from a copy") from error
     return config

@@ -145,6 +145,13 @@ def test_a_config_that_nests_too_deep_is_carried_but_not_rewritten(project, open
     assert re.search(rf"input/config\.json: .*past the limit of {limits.NESTING} levels", said), said
 
 
+def test_a_config_too_deep_for_the_stack_is_named(project):
+    project.write("input/config.json", f'{{"model_type": "x", "a": {"[" * 500_000}{"]" * 500_000}}}')
+    save_file({"w": np.ones(3, np.float32)}, project / "input/model.safetensors")
+    said = project.run("average", "input", "--dtype", "float16", "-o", "cast", code=1).err
+    assert "input/config.json: not a JSON object" in said, said
+
+
 def laughs(first, levels=12):
     rows = (f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, levels))
     return "\n".join(["vars:", f"  a0: &a0 {first}", *rows])
