@@ -203,6 +203,14 @@ def test_a_name_cannot_lead_out_of_the_folder(project):
     assert "not inside its folder" in project.run("export", "saved", "-o", "out.safetensors", code=1).err
 
 
+@pytest.mark.parametrize(("folder", "key"), [("saved", "\\ud800"), ("caf\udce9", "w")], ids=["array", "folder"])
+def test_a_name_that_is_not_utf8_is_refused(project, folder, key):
+    save(project / "saved", {"w": jnp.ones(2)})
+    listing = (project / "saved").rename(project / folder) / "_METADATA"
+    listing.write_text(listing.read_text().replace('"key": "w"', f'"key": "{key}"'))
+    assert "is not UTF-8" in project.run("export", folder, "-o", "out.safetensors", code=1).err
+
+
 def written_back(project, options=""):
     project.manifest(f"sources: {{run: run}}\naverages: {{mean: {{from: run, {options}}}}}")
     return project / project.build()["mean"]["output"]

@@ -99,6 +99,11 @@ class TreeFolder:
                     self.folder, f"'{name}' is in the msgpack file of an old Orbax", "restore it, and save it again"
                 )
             _ = self.folder / name  # which refuses a name that leads out of the folder
+            try:
+                (self.path + name).encode()
+            except UnicodeEncodeError as error:
+                fact = f"the path to '{name}' is not UTF-8, which tensorstore needs"
+                raise BadFile(self.folder, fact, "rename the folder or the array") from error
             opening.append((path, kind, tensorstore.open({**spec, "path": name}, read=True, context=context)))
         for path, kind, future in opening:
             name = ".".join(path)
