@@ -187,9 +187,11 @@ class Schedule:
         sums = [name for name in self.names if self.targets[name].accumulates] if self.settings.interval else []
         pause = _PAUSE_SECONDS
         while True:
-            try:
-                return self.made.get(timeout=min(pause, self.settings.interval or pause) if sums else None)
+            try:  # never without a timeout, since a signal that reaches another thread does not wake this one
+                return self.made.get(timeout=min(pause, self.settings.interval or pause))
             except Empty:
+                if not sums:
+                    continue
                 began, busy = time.monotonic(), {job.target.name for job in self.running}
                 entries.refresh()
                 for name in sums:

@@ -50,11 +50,12 @@ def spread[T](tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int
     queue = enumerate(tasks)
     taking = threading.Lock()
     failures: list[tuple[int, BaseException]] = []
+    stopped = threading.Event()  # also for a helper that begins after an interrupt has ended this call
 
     def serve(helping: bool = False) -> None:
         index = -1
         try:
-            while not (failures or (helping and in_order.is_set())):
+            while not (stopped.is_set() or (helping and in_order.is_set())):
                 with _slots:
                     with taking:
                         taken = next(queue, None)
@@ -63,6 +64,7 @@ def spread[T](tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int
                     index, task = taken
                     _with_scratch(work, task)
         except BaseException as error:
+            stopped.set()
             failures.append((index, error))
 
     def assist(busy: threading.Lock) -> None:
@@ -78,6 +80,7 @@ def spread[T](tasks: Iterable[T], work: Callable[[T, Scratch], None], count: int
         for helper in helpers:
             helper.join()
     except BaseException as error:  # an interrupt, or no more threads. The caller will free what the tasks write to.
+        stopped.set()
         failures.append((-1, error))
         for busy in locks:  # a thread whose `join` was interrupted may pass for ended
             with busy:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from ckptbuild import progress
 from ckptbuild.storage.threads import Scratch, ahead, spread
 from ckptbuild.tensors import kernels
 from ckptbuild.tensors.kernels.value import Call, Numbers, Variant
@@ -122,6 +123,7 @@ class _Group:
         spread(range(len(self.blocks)), self._read_block, len(self.blocks))
 
     def _read_block(self, index: int, scratch: Scratch) -> None:
+        progress.current().advance(0)  # which raises after an interrupt
         tensor, start, stop = self.blocks[index]
         for term, array in zip(tensor.inputs, self.inputs, strict=True):
             if type(term) is Stored:

@@ -49,3 +49,18 @@ def test_a_failure_frees_what_its_tasks_held_without_a_collection():
         assert held() is None
     finally:
         gc.enable()
+
+
+def test_a_helper_that_begins_after_an_interrupt_does_nothing(monkeypatch):
+    late, done = [], []
+
+    def interrupted(thread):
+        late.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threads, "THREADS", 2)
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        threads.spread(range(3), lambda task, scratch: done.append(task), 3)
+    late[0].run()
+    assert not done
