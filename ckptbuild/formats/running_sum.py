@@ -45,6 +45,8 @@ def index_of(entry: Entry) -> dict[str, Any]:
         lock.check(index, ("terms", "sources", "inputs", "sums"))
         for row in index["inputs"]:
             lock.check(row, ("step",))
+        if "template" in index:
+            lock.check(index["template"]["newest"], ("path", "digest", "step"))
         index["fixed"] = dict(index["fixed"])
     return index
 

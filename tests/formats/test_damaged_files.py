@@ -267,6 +267,9 @@ def test_a_cache_entry_that_is_wrong_or_points_outside_is_a_miss(run, path, new)
     [
         (["terms"], KeyError),
         (["fixed"], 1),
+        (["template"], []),
+        (["template", "newest"], KeyError),
+        (["template", "newest", "digest"], None),
         (["inputs", 0, "step"], "1"),
         (["inputs", 0, "step"], KeyError),
         (["sums", 0, 1], "float65"),
