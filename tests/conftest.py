@@ -20,6 +20,9 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.pop("CKPTBUILD_CACHE", None)
+# The Hub's client overflows on a timeout of more than 24 days, which is how some mirrors are told to wait.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 
 _buckets = itertools.count()
 
