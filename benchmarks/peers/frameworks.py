@@ -18,7 +18,7 @@ def load(kind, path):
         case "pt" | "legacy":
             import torch
 
-            return torch.load(path, mmap=kind == "pt", weights_only=True)
+            return torch.load(path, mmap=kind == "pt", weights_only=kind == "pt")
         case "safetensors":
             from safetensors.torch import load_file
 
