@@ -1,10 +1,8 @@
 """Runs a kernel on a PyTorch device, an operation at a time over a whole batch of blocks, with the CPU's bytes."""
 
-import ctypes
 import operator
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -17,18 +15,8 @@ from ckptbuild.tensors.kernels.value import Numbers, Value, Variant
 _REMEDY = "use 'device: cpu' or '--device cpu'"
 
 
-def _start_cuda(index: int) -> None:
-    """Make the context that PyTorch will use. If this fails, so will PyTorch, with a message."""
-    with suppress(OSError):
-        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-        if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), index):
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
-
-
 class TorchBackend:
     def __init__(self, name: str) -> None:
-        if name.startswith("cuda"):  # this takes about as long as importing PyTorch
-            threading.Thread(target=_start_cuda, args=[int(name.partition(":")[2] or 0)]).start()
         self.torch = torch = require("torch", "torch")
         self.device = torch.device(name)
         if self.device.type == "cuda" and (self.device.index or 0) >= (found := torch.cuda.device_count()):
