@@ -132,6 +132,7 @@ def hub(project):
 
 
 def test_auto_says_that_it_takes_a_model_from_the_hub(project, hub):
+    pytest.importorskip("huggingface_hub")  # which `scripts/test quick` does not install
     save_adapter(project, "lab/model")
     assert "'base: auto' stands for hf://lab/model" in hub("build") and (project / "build/fold").exists()
 
